@@ -1,0 +1,1 @@
+"""Recipes, plans, the data order, the batch stream and the ledger."""

@@ -1,0 +1,117 @@
+"""Atomic writes, content hashes and folder locks."""
+
+import errno
+import fcntl
+import json
+import os
+import shutil
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from lmprep.errors import LmprepError
+
+StrPath = str | os.PathLike[str]
+
+STAGING_SUFFIX = ".lmprep-tmp"
+LOCK_NAME = ".lmprep-lock"
+
+
+def new_hash() -> xxhash.xxh3_128:
+    """The content hash of every stored format. It detects damage and change, not forgery."""
+    return xxhash.xxh3_128()
+
+
+def hash_file(path: Path) -> str:
+    digest = new_hash()
+    with path.open("rb", buffering=0) as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def hash_json(value: Any) -> str:
+    """The hash of plain data, whatever the order of its keys."""
+    text = json.dumps(value, sort_keys=True, separators=(",", ":"))
+    return xxhash.xxh3_128_hexdigest(text.encode())
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some mounts cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """Yield a name at which to write a file or make a folder; it becomes `path` once whole.
+
+    The name is unique, so a retried task and its lost twin never write to one file.
+    """
+    aside = path.with_name(f".{path.name[:40]}.{os.urandom(6).hex()}{STAGING_SUFFIX}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield aside
+        for written in (*aside.rglob("*"), aside):
+            _flush(written)
+        aside.replace(path)
+        _flush(path.parent)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise LmprepError(
+                f"no space left to write {path} ({os.strerror(error.errno)}); free some disk "
+                "space and run the same command again: finished work is kept"
+            ) from error
+        raise
+    finally:
+        _remove(aside)
+
+
+def write_atomic(path: Path, content: bytes | str) -> None:
+    with staged(path) as aside:
+        aside.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Make `folder`, be its only writer, and clear what a killed writer left half done.
+
+    The system drops the lock when its holder dies, so the lock file itself can stay.
+    """
+    if folder.exists() and not folder.is_dir():
+        raise LmprepError(f"{folder} is a file; name a folder for the output")
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / LOCK_NAME).open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise LmprepError(
+                f"{folder} is in use by another lmprep process; wait for it to end, "
+                "or choose another output folder"
+            ) from None
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP):
+                raise
+            warnings.warn(
+                f"the file system of {folder} has no locks; run only one writer on it",
+                stacklevel=3,
+            )
+        for leftover in list(folder.rglob(f".*{STAGING_SUFFIX}")):
+            _remove(leftover)
+        yield

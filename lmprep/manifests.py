@@ -1,0 +1,116 @@
+"""What all output folders share: a versioned, self-checking `manifest.json`, written last."""
+
+import json
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from lmprep.errors import LmprepError
+from lmprep.files import LOCK_NAME, hash_file, hash_json, write_atomic
+
+MANIFEST_NAME = "manifest.json"
+
+
+class Record(BaseModel):
+    """Frozen plain data that refuses unknown keys."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+
+class FileRecord(Record):
+    """A stored file. `path` is relative to the folder of the manifest that lists it."""
+
+    path: str
+    size: int
+    hash: str
+
+    @classmethod
+    def of(cls, folder: Path, path: str) -> "FileRecord":
+        return FileRecord(
+            path=path, size=(folder / path).stat().st_size, hash=hash_file(folder / path)
+        )
+
+    def fault(self, folder: Path, *, contents: bool = True) -> str | None:
+        """What is wrong with the file, if anything. Without `contents`, its bytes go unread."""
+        path = folder / self.path
+        if not path.is_file():
+            return f"{path} is missing"
+        if (size := path.stat().st_size) != self.size:
+            return f"{path} has {size:,} bytes, but its manifest says {self.size:,}"
+        if contents and hash_file(path) != self.hash:
+            return f"{path} has changed: its hash differs from the one in its manifest"
+        return None
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        stored = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise LmprepError(f"{path} is damaged ({error}); restore it from a copy") from None
+    if not isinstance(stored, dict) or not isinstance(stored.get("kind"), str):
+        raise LmprepError(f"{path} is damaged, or lmprep did not write it; check the path")
+    return stored
+
+
+def folder_kind(folder: Path) -> str | None:
+    """What a finished folder holds ("corpus", "shards", ...); None if it has no manifest."""
+    path = folder / MANIFEST_NAME
+    return str(_read_json(path)["kind"]) if path.is_file() else None
+
+
+def no_manifest(folder: Path, command: str) -> LmprepError:
+    """The error for a folder that should have been finished by `command`."""
+    if not folder.exists():
+        return LmprepError(f"{folder} does not exist; check the path, or make it with {command}")
+    if (folder / LOCK_NAME).exists():
+        return LmprepError(
+            f"{folder} is unfinished: {folder / MANIFEST_NAME} is missing. "
+            f"Run {command} on it again; finished work is kept"
+        )
+    return LmprepError(f"{folder / MANIFEST_NAME} is missing; name a folder made by {command}")
+
+
+class Manifest(Record):
+    """The stored form adds `kind`, `format_version` and a `checksum` of all the rest."""
+
+    KIND: ClassVar[str]
+    MADE_BY: ClassVar[str]  # the command, for messages
+    VERSION: ClassVar[int] = 1
+
+    def stored_files(self) -> list[FileRecord]:
+        """Every file that this manifest vouches for."""
+        raise NotImplementedError
+
+    def write(self, folder: Path) -> None:
+        stored = {"kind": self.KIND, "format_version": self.VERSION}
+        stored |= self.model_dump(mode="json")
+        stored["checksum"] = hash_json(stored)
+        write_atomic(folder / MANIFEST_NAME, json.dumps(stored, indent=1) + "\n")
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        path = folder / MANIFEST_NAME
+        if not path.is_file():
+            raise no_manifest(folder, f"`{cls.MADE_BY}`")
+        stored = _read_json(path)
+        checksum, version = stored.pop("checksum", None), stored.get("format_version")
+        if isinstance(version, int) and version > cls.VERSION:
+            raise LmprepError(
+                f"{path} has format version {version}, and this lmprep reads up to "
+                f"{cls.VERSION}; upgrade lmprep"
+            )
+        if checksum != hash_json(stored):
+            raise LmprepError(
+                f"{path} is damaged or was edited (its checksum differs); restore it from a copy"
+            )
+        if (kind := stored.pop("kind")) != cls.KIND:
+            raise LmprepError(
+                f"{folder} is a {kind} folder, not a {cls.KIND} folder; "
+                f"name one made by `{cls.MADE_BY}`"
+            )
+        del stored["format_version"]
+        try:
+            return cls.model_validate(stored)
+        except ValidationError as error:
+            raise LmprepError(f"cannot read {path}; upgrade lmprep. {error}") from None

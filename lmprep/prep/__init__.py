@@ -1,0 +1,1 @@
+"""Files to a corpus: readers, cleaning, duplicates and the held-out split."""

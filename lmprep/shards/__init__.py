@@ -1,0 +1,1 @@
+"""A corpus to token shards: writer, manifest, reader and other tools' formats."""

@@ -1,0 +1,148 @@
+"""Run independent tasks on this machine's cores or on a Ray cluster, with results in order.
+
+A task may run twice (Ray retries one whose worker died), so it must write through
+`files.staged`, give the same bytes each time, and use absolute paths.
+"""
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import BrokenExecutor, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+from lmprep.errors import LmprepError, require, suggest
+
+Engine = Literal["local", "ray"]
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+_QUEUED_PER_WORKER = 16  # enough that one slow task does not leave the other workers idle
+
+
+@dataclass(frozen=True)
+class Runner:
+    """`map` may be called many times; the workers, and what they cache, are kept."""
+
+    workers: int
+    _submit: Callable[[Callable[[Any], Any], Any], Callable[[], Any]]
+
+    def map(self, function: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[Result]:
+        """Results in task order. `tasks` is read lazily; the first failure is raised."""
+        pending: deque[Callable[[], Result]] = deque()
+        for task in tasks:
+            pending.append(self._submit(function, task))
+            if len(pending) >= self.workers * _QUEUED_PER_WORKER:
+                yield pending.popleft()()
+        while pending:
+            yield pending.popleft()()
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, allowing for affinity masks and container limits."""
+    from loky import cpu_count
+
+    return int(cpu_count())
+
+
+def _exit_with_parent(parent: int) -> None:
+    """Workers of a killed command must not go on writing beside its rerun."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.05)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+@contextmanager
+def _threads(workers: int) -> Iterator[Runner]:
+    pool = ThreadPoolExecutor(workers)
+    try:
+        yield Runner(workers, lambda function, task: pool.submit(function, task).result)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def _processes(workers: int) -> Iterator[Runner]:
+    # loky neither forks a threaded parent nor reruns the user's script in each worker.
+    from loky import ProcessPoolExecutor
+
+    pool = ProcessPoolExecutor(workers, initializer=_exit_with_parent, initargs=(os.getpid(),))
+    try:
+        yield Runner(workers, lambda function, task: pool.submit(function, task).result)
+    except BrokenExecutor as error:
+        raise LmprepError(
+            "a worker process died, perhaps for lack of memory; run the same command again "
+            "with fewer --workers: finished work is kept"
+        ) from error
+    finally:
+        pool.shutdown(kill_workers=True)
+
+
+@contextmanager
+def _ray(workers: int | None) -> Iterator[Runner]:
+    ray = require("ray", extra="ray")
+    ours = not ray.is_initialized()
+    if ours:
+        try:
+            ray.init(address=os.environ.get("RAY_ADDRESS", "auto"), logging_level="error")
+        except ConnectionError as error:
+            raise LmprepError(
+                "--engine ray found no cluster; start one with `ray start --head`, "
+                "or set RAY_ADDRESS to the head node's HOST:PORT"
+            ) from error
+    remote = ray.remote(num_cpus=1, max_retries=5)(lambda function, task: function(task))
+    running = set()
+
+    def submit(function: Callable[[Any], Any], task: Any) -> Callable[[], Any]:
+        if workers and len(running) >= workers:
+            ray.wait(list(running), num_returns=len(running) - workers + 1, fetch_local=False)
+        reference = remote.remote(function, task)
+        running.add(reference)
+
+        def result() -> Any:
+            try:
+                return ray.get(reference)
+            except ray.exceptions.RayTaskError as error:
+                raise error.cause from error
+            except ray.exceptions.RayError as error:
+                raise LmprepError(
+                    f"the Ray cluster lost a task ({error}); run the same command again: "
+                    "finished work is kept"
+                ) from error
+            finally:
+                running.discard(reference)
+
+        return result
+
+    try:
+        yield Runner(workers or max(1, int(ray.cluster_resources().get("CPU", 1))), submit)
+    finally:
+        for reference in running:
+            ray.cancel(reference, force=True)
+        if ours:
+            ray.shutdown()
+
+
+@contextmanager
+def task_runner(
+    workers: int | None, engine: Engine = "local", *, threads: bool = False
+) -> Iterator[Runner]:
+    """Start workers. Pass `threads` when the tasks release the GIL: it saves their start-up."""
+    if workers is not None and workers < 1:
+        raise LmprepError(f"--workers must be at least 1, not {workers}")
+    if engine == "ray":
+        started = _ray(workers)
+    elif engine == "local":
+        workers = workers or usable_cores()
+        started = _threads(workers) if threads or workers == 1 else _processes(workers)
+    else:
+        raise LmprepError(f"unknown engine {engine!r}; {suggest(engine, ['local', 'ray'])}")
+    with started as runner:
+        yield runner

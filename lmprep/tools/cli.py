@@ -1,0 +1,75 @@
+"""The `lmprep` program: finds a command, and turns a user's mistake into a short message."""
+
+import importlib
+import os
+import sys
+from typing import Any
+
+import click
+
+from lmprep import __version__
+from lmprep.errors import LmprepError, suggest
+from lmprep.progress import printable
+
+# Command name -> its module in `commands/`, in the order of `--help`.
+COMMANDS = {
+    "demo": "run",
+    "run": "run",
+    "ingest": "ingest",
+    "tokenize": "tokenize",
+    "shard": "shard",
+    "init": "plan",
+    "plan": "plan",
+    "train": "train",
+    "ledger": "ledger",
+    "audit": "ledger",
+    "trace": "ledger",
+    "eval": "model",
+    "sample": "model",
+    "report": "report",
+    "cat": "folders",
+    "verify": "folders",
+    "import": "interchange",
+    "export": "interchange",
+    "schema": "plan",
+}
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            if ctx.resilient_parsing:
+                return None
+            ctx.fail(f"unknown command {cmd_name!r}; {suggest(cmd_name, COMMANDS)}")
+        module = importlib.import_module(f"lmprep.tools.commands.{COMMANDS[cmd_name]}")
+        command: click.Command = getattr(module, f"{cmd_name}_command")
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:  # the reader of `lmprep cat ... | head` has had enough
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return None
+        except (LmprepError, OSError) as error:
+            if os.environ.get("LMPREP_TRACEBACK"):
+                raise
+            raise click.ClickException(printable(str(error))) from error
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="lmprep")
+def cli() -> None:
+    """From raw text to a trained language model, with an exact account of what it saw.
+
+    \b
+    Example:
+      lmprep run input.txt -o out
+    """
+
+
+def main() -> None:
+    cli(prog_name="lmprep")

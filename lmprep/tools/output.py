@@ -1,0 +1,56 @@
+"""What the commands share: common flags, and the ways to print a result."""
+
+import json
+import shlex
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from lmprep.progress import note, printable
+
+PATH = click.Path(path_type=Path)
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+workers_option = click.option(
+    "--workers", type=click.IntRange(min=1), help="Tasks at once.  [default: the usable cores]"
+)
+engine_option = click.option(
+    "--engine",
+    type=click.Choice(["local", "ray"]),
+    default="local",
+    show_default=True,
+    help="Run on this machine, or on a Ray cluster with a shared file system.",
+)
+
+
+def print_json(result: Any) -> None:
+    click.echo(json.dumps(result, indent=2))
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:
+    """Names in the first column, figures in the rest. Cells are text, never markup."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    def cell(value: object) -> Text:
+        return Text(f"{value:,}" if type(value) is int else printable(str(value)))
+
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for column, header in enumerate(headers):
+        table.add_column(cell(header), justify="right" if column else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*map(cell, row))
+    console = Console(width=None if sys.stdout.isatty() else 1000)
+    if title:
+        console.print(Text(printable(title), style="bold"))
+    console.print(table)
+
+
+def print_next(*words: object) -> None:
+    """Name the likely next command, ready to paste."""
+    note(f"Next: lmprep {shlex.join(map(str, words))}")

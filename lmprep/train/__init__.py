@@ -1,0 +1,1 @@
+"""The training loop, optimizers, guards, checkpoints, evaluation and models."""
