@@ -1,6 +1,9 @@
 """What `plan` knows of a model family, without torch."""
 
+from pathlib import Path
 from typing import Any, ClassVar
+
+from pydantic import Field
 
 from lmprep.manifests import Record
 
@@ -10,8 +13,16 @@ class ModelSettings(Record):
 
     PRESETS: ClassVar[dict[str, dict[str, Any]]]  # every family has "tiny"
 
-    family: str
-    preset: str = "tiny"
+    family: str = Field(description='A built-in family, or "package.module:build" for your own.')
+    preset: str = Field("tiny", description="A named set of sizes; other keys override it.")
+
+    @classmethod
+    def implied(cls, table: dict[str, Any], folder: Path) -> dict[str, Any]:
+        """Values that follow from the user's keys; they go over the preset and under those keys.
+
+        `table` has a valid `preset` but is otherwise unchecked. `folder` is the recipe's.
+        """
+        return {}
 
     def faults(self, *, vocab_size: int, seq_len: int, packing: str) -> list[str]:
         """Why this model cannot train on such data. Each message starts with its recipe key."""

@@ -1,6 +1,7 @@
 """What the trainer, evaluation and sampling ask of a model."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -55,6 +56,9 @@ class LanguageModel(nn.Module):
     def initial_state(self, rows: int, device: torch.device) -> list[Tensor]:
         """What a fresh row carries from step to step, rows first; empty if there is nothing."""
         return []
+
+    def load_pretrained(self, recipe_folder: Path) -> None:
+        """Called on a new run only: take the outside weights that the settings name, if any."""
 
     def grow(self, steps_done: int, total_steps: int) -> str | None:
         """Called before each step. Describes a change, if one was made; growth never reverses."""
