@@ -1,0 +1,120 @@
+"""What every kind of tokenizer offers, and the simplest kind: bytes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from lmprep.errors import LmprepError
+from lmprep.files import hash_json, new_hash, write_atomic
+from lmprep.manifests import FileRecord
+from lmprep.tokenize.info import TokenizerInfo, TokenizerKind
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+Ids = Sequence[int] | np.ndarray
+
+
+def text_buffers(texts: "pa.Array") -> tuple[np.ndarray, np.ndarray]:
+    """The UTF-8 bytes of a string array, and where each text starts and ends in them."""
+    import pyarrow as pa
+
+    if texts.type != pa.large_string():
+        texts = texts.cast(pa.large_string())
+    _, offsets, data = texts.buffers()
+    bounds = np.frombuffer(offsets, np.int64, len(texts) + 1, 8 * texts.offset)
+    return np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]], bounds - bounds[0]
+
+
+class Tokenizer(ABC):
+    """Text that spells a special token is always encoded as ordinary text."""
+
+    def __init__(
+        self,
+        kind: TokenizerKind,
+        files: dict[str, bytes],
+        *,
+        vocab_size: int,
+        eod_id: int,
+        bos_id: int | None,
+    ) -> None:
+        records = []
+        for name, content in files.items():
+            digest = new_hash()
+            digest.update(content)
+            records.append(FileRecord(path=name, size=len(content), hash=digest.hexdigest()))
+        self.files = files
+        self.dtype = np.dtype(np.uint16 if vocab_size <= 1 << 16 else np.int32)
+        self.info = TokenizerInfo(
+            kind=kind,
+            hash=hash_json([kind, [record.hash for record in records], eod_id]),
+            vocab_size=vocab_size,
+            eod_id=eod_id,
+            bos_id=bos_id,
+            files=records,
+        )
+
+    def save(self, folder: Path) -> TokenizerInfo:
+        """Write the files from which `open_saved(folder, info)` makes this tokenizer again."""
+        for name, content in self.files.items():
+            write_atomic(folder / name, content)
+        return self.info
+
+    def encode_documents(self, texts: "pa.Array", *, bos: bool) -> tuple[np.ndarray, np.ndarray]:
+        """All ids, flat, in `self.dtype`, and each document's length, separators included.
+
+        `texts` holds valid UTF-8 and no nulls. Several threads may call this at once.
+        """
+        if bos and self.info.bos_id is None:
+            raise LmprepError("this tokenizer has no beginning-of-text token; leave out --bos")
+        if not len(texts):
+            return np.empty(0, self.dtype), np.empty(0, np.int64)
+        return self._encode_documents(texts, bos)
+
+    def _join(self, documents: Sequence[Ids], bos: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The result of `encode_documents`, from each document's bare ids."""
+        lengths = np.fromiter(map(len, documents), np.int64, len(documents)) + 1 + bos
+        pieces: list[Ids] = [np.array([self.info.eod_id], self.dtype)] * (2 + bos) * len(documents)
+        pieces[bos :: 2 + bos] = documents
+        if bos:
+            pieces[::3] = [np.array([self.info.bos_id], self.dtype)] * len(documents)
+        return np.concatenate(pieces, dtype=self.dtype, casting="unsafe"), lengths
+
+    @abstractmethod
+    def _encode_documents(self, texts: "pa.Array", bos: bool) -> tuple[np.ndarray, np.ndarray]: ...
+
+    @abstractmethod
+    def encode(self, text: str) -> list[int]:
+        """The ids of one text, without separators."""
+
+    @abstractmethod
+    def decode(self, ids: Ids) -> str:
+        """Special tokens give no text, and broken UTF-8 gives U+FFFD."""
+
+    @abstractmethod
+    def token_bytes(self) -> np.ndarray:
+        """The UTF-8 bytes of text that each id stands for; 0 for special tokens."""
+
+
+class ByteTokenizer(Tokenizer):
+    """The 256 byte values, and 256 for the end of a document."""
+
+    def __init__(self) -> None:
+        super().__init__("bytes", {}, vocab_size=257, eod_id=256, bos_id=None)
+
+    def _encode_documents(self, texts: "pa.Array", bos: bool) -> tuple[np.ndarray, np.ndarray]:
+        data, bounds = text_buffers(texts)
+        return np.insert(data.astype(self.dtype), bounds[1:], 256), np.diff(bounds) + 1
+
+    def encode(self, text: str) -> list[int]:
+        return list(text.encode())
+
+    def decode(self, ids: Ids) -> str:
+        values = np.asarray(ids, np.int64)
+        return values[values < 256].astype(np.uint8).tobytes().decode(errors="replace")
+
+    def token_bytes(self) -> np.ndarray:
+        return (np.arange(257) < 256).astype(np.int64)

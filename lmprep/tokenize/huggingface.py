@@ -1,0 +1,172 @@
+"""A Hugging Face `tokenizer.json`, run by tokenizers 0.x or 1.x."""
+
+import json
+import re
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import tokenizers
+
+from lmprep.errors import LmprepError, suggest
+from lmprep.tokenize.base import Ids, Tokenizer
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+JSON_NAME = "tokenizer.json"
+
+
+class _Library:
+    """The calls that differ between tokenizers 0.x and 1.x."""
+
+    def __init__(self, spec: dict[str, Any]) -> None:
+        self.tokenizer = tokenizers.Tokenizer.from_str(json.dumps(spec))
+        self._compiled = hasattr(self.tokenizer, "compile")
+        if self._compiled:
+            self.tokenizer = self.tokenizer.compile()
+        else:
+            self.tokenizer.encode_special_tokens = True
+
+    def encode(self, texts: list[str]) -> list[np.ndarray]:
+        if self._compiled:
+            encodings = self.tokenizer.encode_batch(
+                texts, add_special_tokens=False, encode_special_tokens=True
+            )
+            return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
+        encodings = self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return [np.array(encoding.ids, np.int32) for encoding in encodings]
+
+
+def _vocabulary(spec: dict[str, Any]) -> dict[str, int]:
+    vocab = spec["model"]["vocab"]
+    if isinstance(vocab, list):  # unigram: pairs of piece and score
+        vocab = {piece: number for number, (piece, _) in enumerate(vocab)}
+    return vocab | {token["content"]: token["id"] for token in spec.get("added_tokens", [])}
+
+
+def plain_spec(spec: dict[str, Any]) -> dict[str, Any]:
+    """`spec` without what would cut, pad, wrap or randomise a document."""
+    model = spec["model"] | ({"dropout": None} if "dropout" in spec["model"] else {})
+    return spec | {"model": model, "truncation": None, "padding": None, "post_processor": None}
+
+
+def _hide(spec: dict[str, Any], special: Collection[str], salt: str) -> dict[str, Any]:
+    """`spec` with its special tokens renamed, so that no text spells them.
+
+    `encode_special_tokens` is not enough: a model that has `</s>` in its own vocabulary, as every
+    one converted from SentencePiece does, still finds it in the text.
+    """
+    names = {token: f"\U0010ffff{salt}{token}" for token in special if len(token) > 1}
+    model = dict(spec["model"])
+    if isinstance(model["vocab"], list):
+        model["vocab"] = [[names.get(piece, piece), score] for piece, score in model["vocab"]]
+    else:
+        vocab = model["vocab"] = dict(model["vocab"])
+        for token in names.keys() & vocab.keys():
+            vocab[names[token]] = vocab.pop(token)
+    if model.get("unk_token") in names:
+        model["unk_token"] = names[model["unk_token"]]
+    if "merges" in model:
+        skip = len(model.get("continuing_subword_prefix") or "")
+        pairs = (pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"])
+        model["merges"] = [
+            (left, right)
+            for left, right in pairs
+            if left not in names and right not in names and left + right[skip:] not in names
+        ]
+    added = [
+        token | {"content": names[token["content"]], "special": True}
+        if token["content"] in names
+        else token
+        for token in spec.get("added_tokens", [])
+    ]
+    return spec | {"model": model, "added_tokens": added}
+
+
+class HuggingFaceTokenizer(Tokenizer):
+    """`eod` and `bos` are tokens or ids; without `eod`, a sole special token serves."""
+
+    def __init__(
+        self, content: bytes, name: str, eod: str | int | None = None, bos: str | int | None = None
+    ) -> None:
+        self._name = name
+        try:
+            spec = plain_spec(json.loads(content))
+            vocabulary = _vocabulary(spec)
+            added = spec.get("added_tokens", [])
+            special = [token["content"] for token in added if token["special"]]
+            vocab_size = max(vocabulary.values()) + 1
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise LmprepError(
+                f"{name} is not a tokenizer.json ({type(error).__name__}: {error}); name the "
+                "file of that name that the tokenizers library saves"
+            ) from None
+        super().__init__(
+            "huggingface",
+            {JSON_NAME: content},
+            vocab_size=vocab_size,
+            eod_id=eod if isinstance(eod, int) else self._eod_id(eod, vocabulary, special),
+            bos_id=vocabulary.get(bos) if isinstance(bos, str) else bos,
+        )
+        self._special = {
+            token["content"]: token["id"]
+            for token in added
+            if token["special"] or token["id"] == self.info.eod_id
+        }
+        try:
+            self._library = _Library(_hide(spec, self._special, self.info.hash))
+        except Exception as error:  # the library raises bare Exceptions
+            raise LmprepError(
+                f"tokenizers {tokenizers.__version__} cannot load {name} ({error}); "
+                "check the file, or upgrade tokenizers"
+            ) from None
+
+    def _eod_id(self, token: str | None, vocabulary: dict[str, int], special: list[str]) -> int:
+        if token is None and len(special) != 1:
+            raise LmprepError(
+                f"cannot tell which token of {self._name} ends a document; name it with --eod. "
+                f"Its special tokens: {', '.join(special[:40]) or 'none'}"
+            )
+        token = special[0] if token is None else token
+        if token not in vocabulary:
+            raise LmprepError(
+                f"the end-of-document token {token!r} is not in {self._name}; "
+                f"name one with --eod: {suggest(token, special)}"
+            )
+        return vocabulary[token]
+
+    def _encode(self, texts: list[str]) -> list[np.ndarray]:
+        try:
+            return self._library.encode(texts)
+        except Exception as error:  # as when a word-level model has no token for unknown words
+            raise LmprepError(
+                f"{self._name} cannot encode the text ({error}); use a tokenizer that covers it"
+            ) from error
+
+    def _encode_documents(self, texts: "pa.Array", bos: bool) -> tuple[np.ndarray, np.ndarray]:
+        return self._join(self._encode(texts.to_pylist()), bos)
+
+    def encode(self, text: str) -> list[int]:
+        return list(self._encode([text])[0].tolist())
+
+    def decode(self, ids: Ids) -> str:
+        return str(self._library.tokenizer.decode(np.asarray(ids, np.int64).tolist()))
+
+    def token_bytes(self) -> np.ndarray:
+        spec = json.loads(self.files[JSON_NAME])
+        added = {token["content"] for token in spec.get("added_tokens", [])}
+        byte_level = '"ByteLevel"' in json.dumps([spec.get("pre_tokenizer"), spec.get("decoder")])
+        byte_piece = re.compile(r"<0x[0-9A-F]{2}>")
+        sizes = np.zeros(self.info.vocab_size, np.int64)
+        for token, number in _vocabulary(spec).items():
+            if token in added:
+                sizes[number] = 0 if token in self._special else len(token.encode())
+            elif byte_level:
+                sizes[number] = len(token)
+            elif byte_piece.fullmatch(token):
+                sizes[number] = 1
+            else:  # decoders treat a text's first token apart, so measure a second one
+                once, twice = self.decode([number]), self.decode([number, number])
+                sizes[number] = len(twice.encode()) - len(once.encode())
+        return sizes

@@ -1,0 +1,16 @@
+"""What other stages record about a tokenizer. Reading it loads no tokenizer library."""
+
+from typing import Literal
+
+from lmprep.manifests import FileRecord, Record
+
+TokenizerKind = Literal["sentencepiece", "huggingface", "bytes"]
+
+
+class TokenizerInfo(Record):
+    kind: TokenizerKind
+    hash: str  # of the kind, the file's content and `eod_id`
+    vocab_size: int  # the largest id + 1
+    eod_id: int
+    bos_id: int | None
+    files: list[FileRecord]  # relative to the folder that the tokenizer is saved in
