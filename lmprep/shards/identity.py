@@ -1,0 +1,45 @@
+"""The hash of a source's ids and document lengths, whatever files hold them.
+
+A digest is the polynomial whose coefficients are the documents' XXH3-64 hashes, taken at a fixed
+point modulo 2^64. So the digests of neighbouring stretches join into the digest of the whole:
+workers hash in parallel, and it does not matter where shards end. This is a stored format.
+"""
+
+from collections.abc import Iterable
+from itertools import pairwise
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from lmprep.files import hash_json
+from lmprep.shards.manifest import Segment
+
+BLOCK_TOKENS = 1 << 20  # without an index, blocks of this size stand in for documents
+_POINT = 0x9E3779B97F4A7C15
+_MODULUS = 1 << 64
+
+
+def block_lengths(tokens: int) -> np.ndarray:
+    return np.diff(np.arange(0, tokens, BLOCK_TOKENS), append=tokens)
+
+
+def extend_digest(digest: int, ids: np.ndarray, lengths: np.ndarray) -> int:
+    """`digest` with more documents added. `ids` must have the type that `id_dtype` gives."""
+    view = np.ascontiguousarray(ids).data
+    for start, stop in pairwise([0, *np.cumsum(lengths).tolist()]):
+        digest = (digest * _POINT + xxh3_64_intdigest(view[start:stop])) % _MODULUS
+    return digest
+
+
+def format_digest(digest: int) -> str:
+    return f"{digest:016x}"
+
+
+def identity_of(segments: Iterable[Segment]) -> str:
+    digest = tokens = documents = 0
+    for segment in segments:
+        terms = segment.documents or -(-segment.tokens // BLOCK_TOKENS)
+        digest = (digest * pow(_POINT, terms, _MODULUS) + int(segment.digest, 16)) % _MODULUS
+        tokens += segment.tokens
+        documents += segment.documents or 0
+    return hash_json([tokens, documents, digest])

@@ -1,0 +1,74 @@
+"""Read ids from one token file: scattered windows through a map, long ranges directly."""
+
+import mmap
+import os
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from lmprep.errors import LmprepError
+from lmprep.shards.manifest import TokenFile
+
+MAX_OPEN_FILES = 256  # over all folders; each map holds a descriptor
+_LONG_READ_TOKENS = 1 << 16
+
+
+@dataclass(frozen=True, eq=False)
+class TokenFileReader:
+    """Holds nothing open itself, so it can be pickled, forked and shared between threads."""
+
+    folder: Path
+    file: TokenFile
+
+    @property
+    def path(self) -> Path:
+        return self.folder / self.file.path
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        stride = self.file.stride
+        if stride is None:
+            return self._stored(start, stop)
+        first, last = start // stride, -(-stop // stride)
+        rows = self._stored(first * (stride + 1), last * (stride + 1)).reshape(-1, stride + 1)
+        return rows[:, :stride].ravel()[start - first * stride : stop - first * stride]
+
+    def gather(self, starts: np.ndarray, length: int) -> np.ndarray:
+        ids, stride = _mapped(self), self.file.stride
+        if stride is not None:
+            rows, columns = np.divmod(starts, stride)
+            if columns.max() + length > stride + 1:  # some window runs on into the next row
+                places = starts[:, None] + np.arange(length)
+                return ids[places + places // stride]
+            starts = starts + rows
+        shape, strides = (len(ids) - length + 1, length), (ids.itemsize, ids.itemsize)
+        return np.ndarray(shape, ids.dtype, ids, strides=strides)[starts]
+
+    def _stored(self, start: int, stop: int) -> np.ndarray:
+        if stop - start < _LONG_READ_TOKENS:
+            return _mapped(self)[start:stop]
+        # The map has read-ahead turned off, which would make a long cold read crawl.
+        self.check_size()
+        dtype = np.dtype(self.file.dtype)
+        offset = self.file.offset + start * dtype.itemsize
+        return np.fromfile(self.path, dtype, stop - start, offset=offset)
+
+    def check_size(self) -> None:
+        if fault := self.file.fault(self.folder, contents=False):
+            raise LmprepError(f"{fault}; restore it, or make the shards again")
+
+
+@lru_cache(maxsize=MAX_OPEN_FILES)
+def _mapped(reader: TokenFileReader) -> np.ndarray:
+    """Every stored id of a file. The map closes once the cache and all views have let go."""
+    reader.check_size()
+    file = reader.file
+    descriptor = os.open(reader.path, os.O_RDONLY)
+    try:
+        mapped = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+    finally:
+        os.close(descriptor)
+    mapped.madvise(mmap.MADV_RANDOM)  # or each cold window would read hundreds of KB around it
+    repeats = file.tokens // file.stride if file.stride else 0
+    return np.frombuffer(mapped, file.dtype, file.tokens + repeats, file.offset)
