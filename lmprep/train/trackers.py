@@ -91,7 +91,7 @@ class Tracker:
         except Exception as error:
             if not self._warned:
                 warn(
-                    f"the tracker {self.name} failed to {action} ({type(error).__name__}: {error}); "
+                    f"the tracker {self.name} failed to {action} ({error!r}); "
                     "the run goes on, and metrics.jsonl has every value"
                 )
             self._warned = True

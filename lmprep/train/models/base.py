@@ -30,6 +30,7 @@ class LanguageModel(nn.Module):
     """One loop trains every subclass. All tensors of ids are int64 [rows, positions]."""
 
     z_loss: float = 0.0  # weight of the squared log-partition in `extra_sum`; the trainer sets it
+    compile_loss: bool = False  # likewise, when it compiles the blocks
 
     def forward(
         self, input_ids: Tensor, target_ids: Tensor, state: list[Tensor] | None = None

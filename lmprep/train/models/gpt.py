@@ -44,8 +44,10 @@ class Attention(nn.Module):
     def forward(
         self, x: Tensor, rope: Rope, mask: Tensor | None, memory: list[Tensor] | None
     ) -> Tensor:
-        q = rotate_halves(self.q_norm(split_heads(self.q_proj(x), self.heads)), rope)
-        k = rotate_halves(self.k_norm(split_heads(self.k_proj(x), self.kv_heads)), rope)
+        # Heads move ahead of positions only at the end, so that each step reads memory in order.
+        q = self.q_norm(self.q_proj(x).unflatten(-1, (self.heads, -1)))
+        k = self.k_norm(self.k_proj(x).unflatten(-1, (self.kv_heads, -1)))
+        q, k = rotate_halves(q, rope).transpose(1, 2), rotate_halves(k, rope).transpose(1, 2)
         v = split_heads(self.v_proj(x), self.kv_heads)
         if memory:
             k, v = torch.cat((memory[0], k), dim=2), torch.cat((memory[1], v), dim=2)
@@ -117,7 +119,7 @@ class Gpt(LanguageModel):
     ) -> Tensor:
         """The final states of the positions from `start` on; `memories` hold those before."""
         x = self.embed_tokens(input_ids[:, start:])
-        positions = torch.arange(start, input_ids.shape[1], device=x.device)
+        positions = torch.arange(start, input_ids.shape[1], device=x.device)[:, None]
         rope = rope_angles(positions, self.settings.head_size, self.settings.rope_base, x.dtype)
         mask = self._mask(input_ids, start)
         for number, block in enumerate(self.layers):
@@ -127,7 +129,8 @@ class Gpt(LanguageModel):
     def forward(
         self, input_ids: Tensor, target_ids: Tensor, state: list[Tensor] | None = None
     ) -> Output:
-        return head_loss(self._hidden(input_ids), self.lm_head.weight, target_ids, self.z_loss)
+        hidden, head = self._hidden(input_ids), self.lm_head.weight
+        return head_loss(hidden, head, target_ids, self.z_loss, compiled=self.compile_loss)
 
     def logits(self, input_ids: Tensor) -> Tensor:
         return self.lm_head(self._hidden(input_ids))
