@@ -1,10 +1,12 @@
 """Settings of `mamba`: a selective state-space model."""
 
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field, PositiveInt
 
 from lmprep.curriculum.families.base import ModelSettings
+from lmprep.curriculum.families.mamba_pretrained import CONFIG_KEYS, pretrained_sizes
 
 
 class MambaSettings(ModelSettings):
@@ -35,6 +37,14 @@ class MambaSettings(ModelSettings):
         description="Hugging Face Mamba weights that a new run starts from: a folder, relative "
         "to the recipe, or a Hub name. Sizes that are left out come from there.",
     )
+
+    @classmethod
+    def implied(cls, table: dict[str, Any], folder: Path) -> dict[str, Any]:
+        """A run's stored table has every size, so a resume never looks for the weights again."""
+        pretrained = table.get("pretrained")
+        if not isinstance(pretrained, str) or CONFIG_KEYS.keys() <= table.keys():
+            return {}
+        return pretrained_sizes(pretrained, folder)
 
     @property
     def step_rank(self) -> int:

@@ -1,0 +1,1 @@
+"""Ready recipes for `lmprep init --preset`."""
