@@ -1,0 +1,182 @@
+"""The stored form of a corpus: its manifest, and how to read its Parquet parts."""
+
+import heapq
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from lmprep.errors import LmprepError, suggest
+from lmprep.files import StrPath
+from lmprep.manifests import FileRecord, Manifest, Record
+from lmprep.progress import warn
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+Split = Literal["train", "val"]
+Dedup = Literal["none", "exact", "near"]
+OnError = Literal["fail", "skip"]
+TextMode = Literal["file", "line", "separator"]
+Format = Literal["parquet", "arrow", "jsonl", "json", "csv", "tsv", "text"]
+
+COLUMNS = ("text", "file", "row")
+FAULTS = ("missing", "wrong_type", "malformed")  # fatal, unless --on-error skip
+REASONS = ("null", "empty", *FAULTS, "too_short", "duplicate", "near_duplicate", "excluded")
+WORK_FOLDER = ".lmprep-ingest"  # exists only while an ingest is unfinished
+
+
+class Counts(Record):
+    """Records read = kept + dropped. `repaired` counts kept documents that gained a U+FFFD."""
+
+    read: int = 0
+    kept: int = 0
+    repaired: int = 0
+    dropped: dict[str, int] = {}  # noqa: RUF012
+
+    @classmethod
+    def of(cls, tally: Counter[str]) -> "Counts":
+        dropped = {reason: tally[reason] for reason in REASONS if tally[reason]}
+        kept = tally["read"] - sum(dropped.values())
+        return cls(read=tally["read"], kept=kept, repaired=tally["repaired"], dropped=dropped)
+
+    @classmethod
+    def total(cls, counts: Iterable["Counts"]) -> "Counts":
+        return cls.of(sum((each.tally() for each in counts), Counter()))
+
+    def tally(self) -> Counter[str]:
+        return Counter(self.dropped, read=self.read, repaired=self.repaired)
+
+
+class Part(Record):
+    """One Parquet file, of one source and split. It is never empty."""
+
+    source: str
+    split: Split
+    file: FileRecord
+    documents: int
+    text_bytes: int
+
+
+class Input(Record):
+    """An input file. `hash` is of its bytes, or for a URL of the version that the server gives."""
+
+    file: str
+    format: Format
+    size: int | None
+    hash: str
+
+
+class Group(Record):
+    """The unit of work and of reuse: some small inputs, or a byte range of a large one."""
+
+    source: str
+    held_out: bool  # the inputs came from --val
+    inputs: list[Input]
+    span: tuple[int, int] | None
+    key: str  # hashes the inputs and the settings
+    cut_at: int | None  # what was left of --max-bytes, if it ran out in this group
+    text_bytes: int  # before duplicates were dropped
+    counts: Counts
+    notes: list[str]  # the first few skipped records and repairs
+    binaries: list[str]  # inputs that were passed over once opened
+    parts: list[Part]
+
+
+class Settings(Record):
+    """All that decides which documents a source's inputs give."""
+
+    text_fields: list[str]
+    text_mode: TextMode
+    separator: str | None
+    encoding: str | None
+    min_chars: int
+    val_fraction: float
+    dedup: Dedup
+    exclude: str | None  # a hash of the excluded n-grams
+
+
+class Source(Record):
+    settings: Settings
+    on_error: OnError
+    max_bytes: int | None
+    found_in: str | None  # the name of the bare folder that made this source
+    pinned: int | None = None  # the hash of a text that stays in training for good
+
+
+class CorpusManifest(Manifest):
+    KIND = "corpus"
+    MADE_BY = "lmprep ingest"
+
+    sources: dict[str, Source]
+    groups: list[Group]  # in arrival order
+
+    @classmethod
+    def read(cls, folder: Path, *, quiet: bool = False) -> Self:
+        manifest = super().read(folder)
+        if not quiet and (folder / WORK_FOLDER).exists():
+            warn(
+                f"the latest `lmprep ingest` into {folder} is unfinished; "
+                "this is the corpus as it was before that"
+            )
+        return manifest
+
+    @property
+    def parts(self) -> list[Part]:
+        """In stored order."""
+        return [part for group in self.groups for part in group.parts]
+
+    def counts(self) -> dict[str, dict[str, Any]]:
+        """The "sources" mapping of `ingest --json`."""
+        return {
+            name: Counts.total(g.counts for g in self.groups if g.source == name).model_dump()
+            for name in self.sources
+        }
+
+    def stored_files(self) -> list[FileRecord]:
+        return [part.file for part in self.parts]
+
+
+def read_part(
+    folder: StrPath, part: Part, columns: Sequence[str] = COLUMNS
+) -> Iterator["pa.RecordBatch"]:
+    """A batch per row group. Types: text large_string (valid UTF-8), file string, row int64."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    path = Path(folder) / part.file.path
+    fix = "run the same `lmprep ingest` again to remake it"
+    if fault := part.file.fault(Path(folder), contents=False):
+        raise LmprepError(f"{fault}; {fix}")
+    try:
+        with pq.ParquetFile(path, pre_buffer=False, page_checksum_verification=True) as file:
+            for number in range(file.num_row_groups):
+                table = file.read_row_group(number, list(columns), use_threads=False)
+                yield from table.to_batches()
+    except (pa.ArrowException, OSError) as error:
+        raise LmprepError(f"{path} is damaged ({error}); {fix}") from None
+
+
+def _documents(folder: Path, parts: Iterable[Part]) -> Iterator[dict[str, Any]]:
+    for part in parts:
+        for batch in read_part(folder, part, ("file", "row", "text")):
+            for document in batch.to_pylist():
+                yield {"source": part.source, "split": part.split} | document
+
+
+def _group_documents(folder: Path, group: Group, splits: Iterable[str]) -> Iterator[dict[str, Any]]:
+    place = {each.file: number for number, each in enumerate(group.inputs)}
+    by_split = [_documents(folder, [p for p in group.parts if p.split == s]) for s in splits]
+    yield from heapq.merge(*by_split, key=lambda found: (place[found["file"]], found["row"]))
+
+
+def iter_documents(
+    folder: StrPath, source: str | None = None, split: str | None = None
+) -> Iterator[dict[str, Any]]:
+    """Each document's source, split, file, row and text, in arrival order."""
+    manifest = CorpusManifest.read(Path(folder))
+    if source is not None and source not in manifest.sources:
+        raise LmprepError(f"{folder} has no source {source!r}; {suggest(source, manifest.sources)}")
+    for group in manifest.groups:
+        if source in (None, group.source):
+            yield from _group_documents(Path(folder), group, [split] if split else ["train", "val"])
