@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from lmprep.shards.manifest import TokenFile
 from lmprep.shards.token_files import TokenFileReader
 
 CHUNK_TOKENS = 1 << 22
@@ -29,6 +31,10 @@ class FlatTokens:
         numbers: dict[TokenFileReader, int] = {}
         self._files = np.array([numbers.setdefault(p.reader, len(numbers)) for p in pieces])
         self._readers = list(numbers)
+
+    @staticmethod
+    def of_files(folder: Path, files: Sequence[TokenFile], dtype: str) -> "FlatTokens":
+        return FlatTokens([Piece(TokenFileReader(folder, f), 0, f.tokens) for f in files], dtype)
 
     def locate(self, start: int, stop: int) -> Iterator[Piece]:
         """The pieces of files that hold tokens `start` up to `stop`."""

@@ -19,8 +19,8 @@ _POINT = 0x9E3779B97F4A7C15
 _MODULUS = 1 << 64
 
 
-def block_lengths(tokens: int) -> np.ndarray:
-    return np.diff(np.arange(0, tokens, BLOCK_TOKENS), append=tokens)
+def block_bounds(tokens: int) -> np.ndarray:
+    return np.append(np.arange(0, tokens, BLOCK_TOKENS), tokens)
 
 
 def extend_digest(digest: int, ids: np.ndarray, lengths: np.ndarray) -> int:

@@ -4,7 +4,10 @@ Where a source's tokens lie (`spans` of `files`) is kept apart from what they ar
 so one reader serves `bin` shards, `pt` shards and other tools' files.
 """
 
+import re
 from typing import Any, ClassVar, Literal, NamedTuple
+
+from pydantic import Field
 
 from lmprep.manifests import FileRecord, Manifest, Record
 from lmprep.tokenize.info import TokenizerInfo
@@ -18,6 +21,20 @@ def id_dtype(vocab_size: int) -> str:
     return "uint16" if vocab_size <= 1 << 16 else "int32"
 
 
+def tokenizer_files(tokenizer: TokenizerInfo | None) -> list[FileRecord]:
+    """The files of the tokenizer that a folder carries, relative to that folder."""
+    return [
+        file.model_copy(update={"path": f"{TOKENIZER_FOLDER}/{file.path}"})
+        for file in (tokenizer.files if tokenizer else [])
+    ]
+
+
+def file_name(source: str) -> str:
+    """A source's name as a safe file name. `urllib.parse.unquote` gives the name back."""
+    unsafe = r"[\x00-\x1f/\\%]|^\.|\.(?=json$)"  # the last, so that none is called manifest.json
+    return re.sub(unsafe, lambda match: f"%{ord(match[0]):02X}", source)
+
+
 class TokenFile(FileRecord):
     """A file that holds `tokens` little-endian ids, from byte `offset` on."""
 
@@ -26,6 +43,7 @@ class TokenFile(FileRecord):
     offset: int = 0
     # Set for `pt`: rows of stride + 1 ids, the last of which repeats what follows the row.
     stride: int | None = None
+    in_place: bool = False  # another tool's file: lmprep never changes or deletes it
 
 
 class Span(NamedTuple):
@@ -55,6 +73,13 @@ class SourceSplit(Record):
     spans: list[Span]
     segments: list[Segment]
 
+    @classmethod
+    def of(
+        cls, source: str, split: str, spans: list[Span], segments: list[Segment]
+    ) -> "SourceSplit":
+        fields = {"source": source, "split": split, "spans": spans, "segments": segments}
+        return cls.model_validate(fields)
+
     @property
     def tokens(self) -> int:
         return sum(segment.tokens for segment in self.segments)
@@ -75,19 +100,18 @@ class ShardsManifest(Manifest):
     format: Literal["bin", "pt", "imported"]
     vocab_size: int
     tokenizer: TokenizerInfo | None = None  # its files are in TOKENIZER_FOLDER
-    settings: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
-    counts: dict[str, Any] = {}  # noqa: RUF012; per source: records read, kept and dropped
+    settings: dict[str, Any] = Field(default_factory=dict)
+    counts: dict[str, Any] = Field(default_factory=dict)  # the corpus's, per source
     sequences: list[SourceSplit]
     files: list[TokenFile]
-    other_files: list[FileRecord] = []  # noqa: RUF012
+    other_files: list[FileRecord] = Field(default_factory=list)
 
     def stored_files(self) -> list[FileRecord]:
-        tokenizer = [
-            file.model_copy(update={"path": f"{TOKENIZER_FOLDER}/{file.path}"})
-            for file in (self.tokenizer.files if self.tokenizer else [])
-        ]
         sidecars = [file for sequence in self.sequences for file in sequence.sidecars()]
-        return [*self.files, *sidecars, *self.other_files, *tokenizer]
+        return [*self.files, *sidecars, *self.other_files, *tokenizer_files(self.tokenizer)]
+
+    def find(self, source: str, split: str) -> SourceSplit | None:
+        return next((s for s in self.sequences if (s.source, s.split) == (source, split)), None)
 
     def summary(self) -> dict[str, Any]:
         """What `shard --json` and `import --json` print."""

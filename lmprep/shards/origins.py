@@ -7,10 +7,14 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from lmprep.errors import LmprepError
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,14 @@ class Origins:
 
     def __getitem__(self, documents: slice) -> "Origins":
         return Origins(self.names, self.files[documents], self.rows[documents])
+
+    @classmethod
+    def from_arrow(cls, files: "pa.Array", rows: "pa.Array") -> "Origins":
+        # Through buffers and lists: `to_numpy` would import pandas, and `dictionary_encode`
+        # pyarrow.compute, which together take longer than encoding a small corpus.
+        numbers: dict[str, int] = {}
+        numbered = [numbers.setdefault(name, len(numbers)) for name in files.to_pylist()]
+        return cls(list(numbers), np.array(numbered, "<u4"), np.from_dlpack(rows).astype("<i8"))
 
     @classmethod
     def join(cls, pieces: list["Origins"]) -> "Origins":

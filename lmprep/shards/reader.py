@@ -9,8 +9,8 @@ import numpy as np
 
 from lmprep.errors import LmprepError, suggest
 from lmprep.files import StrPath
-from lmprep.shards.flat import FlatTokens, Piece, document_batches
-from lmprep.shards.identity import block_lengths, extend_digest, format_digest, identity_of
+from lmprep.shards.flat import FlatTokens, Piece
+from lmprep.shards.identity import block_bounds, identity_of
 from lmprep.shards.manifest import (
     SPLITS,
     TOKENIZER_FOLDER,
@@ -21,17 +21,21 @@ from lmprep.shards.manifest import (
 )
 from lmprep.shards.megatron import read_index
 from lmprep.shards.origins import Origins
+from lmprep.shards.scanning import digest_of
 from lmprep.shards.token_files import TokenFileReader
 
 if TYPE_CHECKING:
-    from lmprep.tokenize.loading import Tokenizer
+    from lmprep.tokenize.base import Tokenizer
 
 
 class TokenSequence(FlatTokens):
     """A source's split: its tokens and, unless an import lacks them, documents and origins."""
 
-    def __init__(self, folder: Path, stored: SourceSplit, pieces: list[Piece], dtype: str) -> None:
-        super().__init__(pieces, dtype)
+    def __init__(
+        self, folder: Path, stored: SourceSplit, pieces: list[Piece], vocab_size: int
+    ) -> None:
+        super().__init__(pieces, id_dtype(vocab_size))
+        self.vocab_size = vocab_size
         self.folder, self.source, self.split = folder, stored.source, stored.split
         self.segments = stored.segments
         self.documents = stored.documents
@@ -49,37 +53,37 @@ class TokenSequence(FlatTokens):
     @cached_property
     def _whole_segments(self) -> list[Segment]:
         """The segments up to `self.tokens`; one that it cuts is hashed again from the files."""
-        kept, start = [], 0
+        return [
+            segment if start + segment.tokens <= self.tokens else self._cut(segment, start)
+            for start, segment in self.placed_segments()
+        ]
+
+    def placed_segments(self) -> Iterator[tuple[int, Segment]]:
+        """Each segment, with the place of its first token."""
+        start = 0
         for segment in self.segments:
-            if start < self.tokens < start + segment.tokens:
-                kept.append(self._cut(segment, start))
-            elif start < self.tokens:
-                kept.append(segment)
+            if start < self.tokens:
+                yield start, segment
             start += segment.tokens
-        return kept
 
     def _cut(self, segment: Segment, start: int) -> Segment:
         tokens = self.tokens - start
-        if segment.index:
-            bounds = self._bounds_in(segment)
-            bounds = bounds[bounds <= tokens]
-            if bounds[-1] != tokens:
-                raise self._never_had(self.tokens)
-        else:
-            bounds = np.concatenate([[0], block_lengths(tokens).cumsum()])
-        digest = 0
-        for first, last in document_batches(bounds):
-            ids = self.read(start + int(bounds[first]), start + int(bounds[last]))
-            digest = extend_digest(digest, ids, np.diff(bounds[first : last + 1]))
-        documents = len(bounds) - 1 if segment.index else None
-        return Segment(tokens=tokens, digest=format_digest(digest), documents=documents)
+        bounds = self.bounds_in(segment) if segment.index else block_bounds(tokens)
+        bounds = bounds[bounds <= tokens]
+        if bounds[-1] != tokens:
+            raise self._never_had(self.tokens)
+        return Segment(
+            tokens=tokens,
+            digest=digest_of(self, start + bounds, self.vocab_size),
+            documents=len(bounds) - 1 if segment.index else None,
+        )
 
     def prefix(self, tokens: int) -> "TokenSequence":
         """The sequence as it was when it had `tokens` tokens, before later appends."""
         if not 0 <= tokens <= self.tokens:
             raise self._never_had(tokens)
         pieces = list(self.locate(0, tokens))
-        earlier = TokenSequence(self.folder, self._stored, pieces, self.dtype.name)
+        earlier = TokenSequence(self.folder, self._stored, pieces, self.vocab_size)
         segments = earlier._whole_segments
         if earlier.documents is not None:
             earlier.documents = sum(segment.documents or 0 for segment in segments)
@@ -94,11 +98,15 @@ class TokenSequence(FlatTokens):
 
     def document_bounds(self) -> np.ndarray:
         """Where each document starts, and then `self.tokens`."""
-        parts, start = [np.zeros(1, np.int64)], 0
-        for _, segment in self._numbered_segments():
-            parts.append(self._bounds_in(segment)[1:] + start)
+        ends = (bounds[1:] for _, bounds in self.bounds_by_segment())
+        return np.concatenate([np.zeros(1, np.int64), *ends])
+
+    def bounds_by_segment(self) -> Iterator[tuple[int, np.ndarray]]:
+        """`document_bounds` a segment at a time, each with the number of its first document."""
+        start = 0
+        for first, segment in self._numbered_segments():
+            yield first, self.bounds_in(segment)[: (self.documents or 0) - first + 1] + start
             start += segment.tokens
-        return np.concatenate(parts)[: (self.documents or 0) + 1]
 
     def documents_in(self, starts: np.ndarray, stops: np.ndarray) -> list[range]:
         """The documents that each range of tokens touches. It reads only the indexes needed."""
@@ -106,7 +114,7 @@ class TokenSequence(FlatTokens):
         numbers, start = np.zeros(len(places), np.int64), 0
         for first, segment in self._numbered_segments():
             if (inside := (start <= places) & (places < start + segment.tokens)).any():
-                found = self._bounds_in(segment).searchsorted(places[inside] - start, "right")
+                found = self.bounds_in(segment).searchsorted(places[inside] - start, "right")
                 numbers[inside] = first + found - 1
             start += segment.tokens
         return [range(first, last + 1) for first, last in numbers.reshape(2, -1).T.tolist()]
@@ -118,7 +126,7 @@ class TokenSequence(FlatTokens):
         for first, segment in self._numbered_segments():
             here = wanted[(first <= wanted) & (wanted < first + (segment.documents or 0))]
             if len(here):
-                stored = self._origins_in(segment)
+                stored = self.origins_in(segment)
                 names = (stored.names[file] for file in stored.files[here - first].tolist())
                 rows = stored.rows[here - first].tolist()
                 found.update(zip(here.tolist(), zip(names, rows, strict=True), strict=True))
@@ -128,34 +136,39 @@ class TokenSequence(FlatTokens):
         """The numbers of the documents that came from this row of this input file."""
         found = []
         for first, segment in self._numbered_segments():
-            stored = self._origins_in(segment)
+            stored = self.origins_in(segment)
             if file in stored.names:
                 matches = (stored.files == stored.names.index(file)) & (stored.rows == row)
                 found += (first + np.flatnonzero(matches)).tolist()
         return [number for number in found if number < (self.documents or 0)]
 
-    def _numbered_segments(self) -> Iterator[tuple[int, Segment]]:
-        """Each segment, with the number of its first document."""
+    def require_documents(self) -> int:
         if self.documents is None:
             raise LmprepError(
                 f"source {self.source!r} in {self.folder} has no document index, as it was "
-                "imported from a format without one; import it again with --find-documents"
+                "imported from a format without one; import it again with --eod-id"
             )
-        first = 0
+        return self.documents
+
+    def _numbered_segments(self) -> Iterator[tuple[int, Segment]]:
+        """Each segment, with the number of its first document."""
+        first, documents = 0, self.require_documents()
         for segment in self.segments:
-            if first < self.documents:
+            if first < documents:
                 yield first, segment
             first += segment.documents or 0
 
-    def _bounds_in(self, segment: Segment) -> np.ndarray:
-        assert segment.index
+    def bounds_in(self, segment: Segment) -> np.ndarray:
+        """The bounds of a segment's documents, or of its blocks if it has no index."""
+        if not segment.index:
+            return block_bounds(segment.tokens)
         path = self.folder / segment.index.path
         bounds = read_index(path).document_bounds
         if (len(bounds) - 1, bounds[-1]) != (segment.documents, segment.tokens):
             raise LmprepError(f"{path} disagrees with its manifest; restore or remake it")
         return bounds
 
-    def _origins_in(self, segment: Segment) -> Origins:
+    def origins_in(self, segment: Segment) -> Origins:
         if not segment.origins:
             raise LmprepError(
                 f"source {self.source!r} in {self.folder} has no origins, as it was imported from "
@@ -201,9 +214,7 @@ class Shards:
             )
         if split not in SPLITS:
             raise LmprepError(f"unknown split {split!r}; {suggest(split, SPLITS)}")
-        stored = self._stored.get((source, split)) or SourceSplit.model_validate(
-            {"source": source, "split": split, "spans": [], "segments": []}
-        )
+        stored = self._stored.get((source, split)) or SourceSplit.of(source, split, [], [])
         pieces = [Piece(self._readers[file], start, stop) for file, start, stop in stored.spans]
-        whole = TokenSequence(self.folder, stored, pieces, id_dtype(self.vocab_size))
+        whole = TokenSequence(self.folder, stored, pieces, self.vocab_size)
         return whole if tokens in (None, whole.tokens) else whole.prefix(tokens or 0)

@@ -1,0 +1,141 @@
+"""The tasks of `shard`: each encodes a few corpus parts into shards, unless it already has."""
+
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from lmprep.errors import LmprepError
+from lmprep.files import hash_json, write_atomic
+from lmprep.manifests import Record
+from lmprep.prep.corpus import Part, read_part
+from lmprep.shards.manifest import TOKENIZER_FOLDER, id_dtype
+from lmprep.shards.origins import Origins
+from lmprep.shards.shard_files import Documents, Shard, write_shards
+from lmprep.tasks import Runner
+from lmprep.tokenize.base import Tokenizer
+from lmprep.tokenize.info import TokenizerInfo
+from lmprep.tokenize.loading import open_saved
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+# A large corpus puts several parts in a task, so that its files and its manifest stay few.
+_GROUP_FROM_BYTES = 16 * 10**9
+_TASKS_WANTED = 256
+_MAX_TASK_BYTES = 4 * 10**9
+
+
+def task_bytes(corpus_bytes: int) -> int:
+    """The text that a task may hold. It must not depend on the workers, as it shapes the files."""
+    if corpus_bytes < _GROUP_FROM_BYTES:
+        return 0
+    return min(corpus_bytes // _TASKS_WANTED, _MAX_TASK_BYTES)
+
+
+def _growing_keys(parts: list[Part], first: int, key: str, limit: int) -> Iterator[tuple[int, str]]:
+    """The end and the key of each group that starts at `first` and is within `limit` bytes."""
+    size = 0
+    for number in range(first, len(parts)):
+        size += parts[number].text_bytes
+        if number > first and size > limit:
+            return
+        key = hash_json([key, parts[number].file.path, parts[number].file.hash])
+        yield number + 1, key
+
+
+def group_parts(
+    parts: list[Part], settings_key: str, limit: int, finished: Container[str]
+) -> Iterator[tuple[str, list[Part]]]:
+    """Cut one split's parts into tasks, each with its key. A finished group stays as it is."""
+    starts = {
+        first: (end, key)
+        for first in range(len(parts) if finished else 0)
+        # Twice the limit, in case the corpus has shrunk since.
+        for end, key in _growing_keys(parts, first, settings_key, 2 * limit)
+        if key in finished
+    }
+    first = 0
+    while first < len(parts):
+        for end, key in _growing_keys(parts, first, settings_key, limit):  # noqa: B007
+            if end in starts:
+                break
+        end, key = starts.get(first, (end, key))
+        yield key, parts[first:end]
+        first = end
+
+
+@dataclass(frozen=True)
+class Job:
+    """What all tasks of one command share."""
+
+    corpus: Path
+    out: Path
+    work: Path
+    tokenizer: TokenizerInfo
+    bos: bool
+    shard_tokens: int
+
+
+@dataclass(frozen=True)
+class Task:
+    job: Job
+    key: str
+    stem: str
+    parts: list[Part]
+    earlier: list[Shard]  # what the last finished manifest says that this task made
+
+    @property
+    def text_bytes(self) -> int:
+        return sum(part.text_bytes for part in self.parts)
+
+
+class _Receipt(Record):
+    shards: list[Shard]
+
+
+def _finished_shards(task: Task, receipt: Path) -> list[Shard]:
+    """What an earlier run made of this task, if all of it is still sound."""
+    shards = task.earlier
+    if receipt.exists():
+        shards = _Receipt.model_validate_json(receipt.read_bytes()).shards
+    files = (file for s in shards for file in (s.file, s.segment.index, s.segment.origins))
+    return [] if any(file.fault(task.job.out) for file in files if file) else shards
+
+
+@lru_cache(maxsize=1)
+def _worker_tokenizer(folder: Path, info_json: str) -> Tokenizer:
+    """Kept between a worker's tasks, along with what its encoder has cached."""
+    return open_saved(folder, TokenizerInfo.model_validate_json(info_json))
+
+
+def _encode(tokenizer: Tokenizer, bos: bool, batch: "pa.RecordBatch") -> Documents:
+    ids, lengths = tokenizer.encode_documents(batch.column("text"), bos=bos)
+    return Documents(ids, lengths, Origins.from_arrow(batch.column("file"), batch.column("row")))
+
+
+def _documents(task: Task, tokenizer: Tokenizer, encoders: Runner | None) -> Iterator[Documents]:
+    encode = partial(_encode, tokenizer, task.job.bos)
+    for part in task.parts:
+        if fault := part.file.fault(task.job.corpus):
+            raise LmprepError(f"{fault}; restore it, or run `lmprep ingest` again")
+        batches = read_part(task.job.corpus, part)
+        yield from encoders.map(encode, batches) if encoders else map(encode, batches)
+
+
+def run_task(
+    task: Task, tokenizer: Tokenizer | None = None, encoders: Runner | None = None
+) -> list[Shard]:
+    """A remote worker loads the tokenizer from the output folder, and encodes by itself."""
+    job, receipt = task.job, task.job.work / f"{task.key}.json"
+    if shards := _finished_shards(task, receipt):
+        return shards
+    tokenizer = tokenizer or _worker_tokenizer(
+        job.out / TOKENIZER_FOLDER, job.tokenizer.model_dump_json()
+    )
+    documents = _documents(task, tokenizer, encoders)
+    dtype = id_dtype(job.tokenizer.vocab_size)
+    shards = write_shards(job.out, task.stem, documents, dtype, job.shard_tokens, task.key)
+    write_atomic(receipt, _Receipt(shards=shards).model_dump_json())
+    return shards

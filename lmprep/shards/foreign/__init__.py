@@ -1,0 +1,1 @@
+"""Other tools' token files: how to tell them apart and where their tokens are."""

@@ -1,0 +1,64 @@
+"""Check a shards folder: sizes, hashes, indexes, origins and the range of the ids."""
+
+import numpy as np
+
+from lmprep.errors import LmprepError
+from lmprep.files import StrPath
+from lmprep.progress import progress
+from lmprep.shards.manifest import Segment
+from lmprep.shards.reader import Shards, TokenSequence
+from lmprep.shards.scanning import digest_of
+from lmprep.tasks import task_runner
+
+
+def verify_shards(folder: StrPath) -> list[str]:
+    """Every fault, each naming its file. An unreadable manifest raises."""
+    shards = Shards(folder)
+    return file_faults(shards) or _content_faults(shards)
+
+
+def file_faults(shards: Shards) -> list[str]:
+    """The files that are missing, or whose size or hash is wrong."""
+    files, faults = shards.manifest.stored_files(), []
+    with (
+        task_runner(None, threads=True) as runner,
+        progress("hash", sum(file.size for file in files), "bytes") as advance,
+    ):
+        found = runner.map(lambda file: file.fault(shards.folder), files)
+        for file, fault in zip(files, found, strict=True):
+            faults += [fault] if fault else []
+            advance(file.size)
+    return faults
+
+
+def _content_faults(shards: Shards) -> list[str]:
+    sequences = (shards.sequence(s.source, s.split) for s in shards.manifest.sequences)
+    tasks = [(sequence, *placed) for sequence in sequences for placed in sequence.placed_segments()]
+    faults = []
+    with (
+        task_runner(None, threads=True) as runner,
+        progress("check ids", sum(segment.tokens for *_, segment in tasks), "tokens") as advance,
+    ):
+        found = runner.map(lambda task: _segment_fault(shards, *task), tasks)
+        for (*_, segment), fault in zip(tasks, found, strict=True):
+            faults += [fault] if fault else []
+            advance(segment.tokens)
+    return faults
+
+
+def _segment_fault(
+    shards: Shards, sequence: TokenSequence, start: int, segment: Segment
+) -> str | None:
+    """With sound hashes, this finds what was wrong when the manifest was written."""
+    try:
+        bounds = sequence.bounds_in(segment)
+        if digest_of(sequence, start + bounds, shards.vocab_size) != segment.digest:
+            path = next(sequence.locate(start, start + 1)).reader.path
+            return f"the tokens in {path} differ from those that the manifest identifies"
+        if segment.origins:
+            origins = sequence.origins_in(segment)
+            if np.any(origins.files >= len(origins.names)):
+                return f"{shards.folder / segment.origins.path} points to a file that it lacks"
+    except LmprepError as error:
+        return str(error)
+    return None

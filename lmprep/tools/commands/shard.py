@@ -1,0 +1,80 @@
+"""`lmprep shard`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from lmprep.tools.output import (
+    PATH,
+    engine_option,
+    json_option,
+    print_json,
+    print_next,
+    print_table,
+    workers_option,
+)
+
+
+def print_sources(result: dict[str, Any]) -> None:
+    """The table of what a shards folder, or an export, holds."""
+
+    def cells(split: dict[str, Any] | None) -> list[object]:
+        if split is None:
+            return [0, 0]
+        return [split["tokens"], "unknown" if split["documents"] is None else split["documents"]]
+
+    print_table(
+        ["source", "train tokens", "documents", "val tokens", "documents"],
+        (
+            [name, *cells(splits.get("train")), *cells(splits.get("val"))]
+            for name, splits in result["sources"].items()
+        ),
+        f"{result['tokens']:,} tokens, vocabulary {result['vocab_size']:,}",
+    )
+
+
+@click.command("shard")
+@click.argument("corpus", type=PATH)
+@click.option(
+    "--tokenizer",
+    required=True,
+    metavar="T",
+    help="A folder from `tokenize`, a SentencePiece .model, a tokenizer.json, "
+    "a Hugging Face Hub name, or `bytes`.",
+)
+@click.option("-o", "--out", required=True, type=PATH, help="The shards folder.")
+@click.option(
+    "--format",
+    type=click.Choice(["bin", "pt"]),
+    default="bin",
+    show_default=True,
+    help="Megatron .bin/.idx pairs, or 2-D tensors.",
+)
+@click.option(
+    "--seq-len", type=int, help="For pt: rows hold this many tokens + 1.  [default: 2048]"
+)
+@click.option(
+    "--shard-tokens",
+    default="2B",
+    show_default=True,
+    metavar="N",
+    help="The most tokens in a shard, unless one document is longer.",
+)
+@click.option("--bos", is_flag=True, help="Start each document with the BOS token.")
+@click.option("--eod", metavar="TOKEN", help="The token that ends a document.  [default: the EOS]")
+@workers_option
+@engine_option
+@json_option
+def shard_command(corpus: Path, out: Path, as_json: bool, **options: Any) -> None:
+    """Encode a corpus into token shards. A rerun keeps finished work.
+
+    \b
+    Example:
+      lmprep shard corpus --tokenizer tokenizer -o shards
+    """
+    from lmprep.shards.writing import shard
+
+    result = shard(corpus, out, **options)
+    (print_json if as_json else print_sources)(result)
+    print_next("init", out, "-o", "recipe.toml")
