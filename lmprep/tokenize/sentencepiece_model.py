@@ -1,5 +1,6 @@
 """A SentencePiece `.model`."""
 
+import threading
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -9,10 +10,13 @@ from sentencepiece import SentencePieceProcessor
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from lmprep.errors import LmprepError, suggest
-from lmprep.tokenize.base import Ids, Tokenizer
+from lmprep.progress import note
+from lmprep.tokenize.base import Ids, Tokenizer, text_buffers
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+    from lmprep.tokenize.compiled.encoder import ChunkEncoder
 
 MODEL_NAME = "tokenizer.model"
 SPACE_MARK = "\u2581"  # how SentencePiece writes a space
@@ -28,6 +32,30 @@ def is_lossless(model: Any) -> bool:
     )
 
 
+def why_not_compiled(model: Any) -> str | None:
+    """The setting that keeps a model from the compiled encoder, if there is one."""
+    trainer, normalizer, piece = model.trainer_spec, model.normalizer_spec, model.SentencePiece
+    normal = [each.piece for each in model.pieces if each.type == piece.NORMAL]
+    others = {each.type for each in model.pieces} - {piece.NORMAL}
+    obstacles = {
+        "is neither BPE nor unigram": trainer.model_type not in (trainer.BPE, trainer.UNIGRAM),
+        "normalises text": normalizer.precompiled_charsmap,
+        "removes extra whitespace": normalizer.remove_extra_whitespaces,
+        "has no byte fallback": not trainer.byte_fallback,
+        "has user-defined or unused pieces": others & {piece.USER_DEFINED, piece.UNUSED},
+        "writes spaces in an unusual way": (
+            SPACE_MARK not in normal
+            or " " in "".join(normal)
+            or not normalizer.escape_whitespaces
+            or (normalizer.add_dummy_prefix and trainer.treat_whitespace_as_suffix)
+        ),
+        "has scores above 0": trainer.model_type == trainer.UNIGRAM
+        and any(each.score > 0 for each in model.pieces),
+        "is too large": sum(map(len, normal)) > 900_000,  # for the trie's 32-bit keys
+    }
+    return next((reason for reason, present in obstacles.items() if present), None)
+
+
 class SentencePieceTokenizer(Tokenizer):
     """Stock ids, but for one case: stock SentencePiece turns a literal U+2581 into a space.
 
@@ -36,6 +64,7 @@ class SentencePieceTokenizer(Tokenizer):
     """
 
     def __init__(self, content: bytes, name: str, eod: str | int | None = None) -> None:
+        self._starting = threading.Lock()
         try:
             self.model = ModelProto.FromString(content)
             self._stock = SentencePieceProcessor(num_threads=1)
@@ -88,7 +117,21 @@ class SentencePieceTokenizer(Tokenizer):
             ids += self._unprefixed.encode(stretch) + mark
         return ids[: -len(mark)]
 
+    @cached_property
+    def _compiled(self) -> "ChunkEncoder | None":
+        if reason := why_not_compiled(self.model):
+            note(f"Encoding with the sentencepiece library, which is slower: this model {reason}")
+            return None
+        from lmprep.tokenize.compiled.encoder import ChunkEncoder
+
+        return ChunkEncoder(self.model, self.dtype)
+
     def _encode_documents(self, texts: "pa.Array", bos: bool) -> tuple[np.ndarray, np.ndarray]:
+        with self._starting:
+            compiled = self._compiled
+        if compiled:
+            info = self.info
+            return compiled.encode(*text_buffers(texts), info.bos_id if bos else None, info.eod_id)
         strings = texts.to_pylist()
         documents = self._stock.encode(strings, out_type="numpy")
         for number, text in enumerate(strings):

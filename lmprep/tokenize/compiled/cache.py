@@ -1,0 +1,128 @@
+"""A cache of fixed size from a chunk's bytes to its ids. A hit always compares the bytes.
+
+A slot is four words: two of key, then 12 bytes of ids, one of their count, and three of `limit`
+(see `unigram`). A chunk of up to 15 bytes is its own key. Any other key is a hash; then, or if the
+ids do not fit, the count is 0 and the third word points into `spill`, to count, bytes and ids.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from lmprep.tokenize.compiled.batch import Batch
+from lmprep.tokenize.compiled.machine import MIX, compiled, inlined, load, load_bytes, store
+
+SLOTS = 1 << 20
+SPILL_WORDS = 1 << 22
+MAX_CHUNK_BYTES = 512
+
+
+class Cache(NamedTuple):
+    slots: np.ndarray
+    slot_words: int
+    spill: np.ndarray  # its first word counts the words in use
+    spill_words: int
+    ids_per_word: int
+
+
+def make_cache(dtype: np.dtype) -> Cache:
+    zeros = np.zeros(4 * SLOTS + 8, np.int64)
+    spill = np.empty(SPILL_WORDS, np.int64)
+    spill[0] = 1
+    aligned = zeros[-zeros.ctypes.data // 8 % 8 :]  # a bucket of two slots is one cache line
+    return Cache(aligned, 4 * SLOTS, spill, SPILL_WORDS, 8 // dtype.itemsize)
+
+
+@inlined
+def _short_key(batch: Batch, start: int, size: int) -> tuple[int, int]:
+    high = load_bytes(batch.text, start + 8, size - 8) | size << 56
+    return load_bytes(batch.text, start, size), high
+
+
+@inlined
+def _key(batch: Batch, start: int, size: int, variant: int) -> tuple[int, int]:
+    if size < 16 and not variant:
+        return _short_key(batch, start, size)
+    low = 0
+    for offset in range(0, size, 8):
+        low = (low ^ low >> 29 ^ load_bytes(batch.text, start + offset, size - offset)) * MIX
+    return low, variant << 16 | size
+
+
+@inlined
+def _find(cache: Cache, low: int, high: int) -> tuple[int, bool]:
+    """The first slot of the key's bucket if it holds the key, else the second; and if it does."""
+    slots = cache.slots
+    slot = (low * MIX ^ high) * MIX >> 32 & cache.slot_words - 8
+    if (slots[slot] ^ low) | (slots[slot + 1] ^ high) == 0:
+        return slot, True
+    return slot + 4, (slots[slot + 4] ^ low) | (slots[slot + 5] ^ high) == 0
+
+
+@inlined
+def fetch_short(cache: Cache, batch: Batch, start: int, size: int, at: int) -> tuple[int, int]:
+    """`fetch` for the commonest case: key and ids all in the slot."""
+    if size < 16:
+        low, high = _short_key(batch, start, size)
+        slot, found = _find(cache, low, high)
+        if found:
+            last = cache.slots[slot + 3]
+            store(batch.ids, at, cache.slots[slot + 2])
+            store(batch.ids, at + cache.ids_per_word, last)
+            return last >> 32 & 0xFF, last >> 40
+    return 0, 0
+
+
+@inlined
+def fetch(
+    cache: Cache, batch: Batch, start: int, size: int, variant: int, at: int
+) -> tuple[int, int]:
+    """Write a spilled chunk's ids from `at` on; return their count, or 0, and their limit."""
+    low, high = _key(batch, start, size, variant)
+    slot, found = _find(cache, low, high)
+    if not found:
+        return 0, 0
+    word = cache.slots[slot + 2]
+    count = cache.spill[word]
+    for offset in range(0, size, 8):
+        word += 1
+        if cache.spill[word] != load_bytes(batch.text, start + offset, size - offset):
+            return 0, 0
+    offset = 0
+    while offset < count:
+        word += 1
+        store(batch.ids, at + offset, cache.spill[word])
+        offset += cache.ids_per_word
+    return count, cache.slots[slot + 3] >> 40
+
+
+@compiled
+def keep(
+    cache: Cache, batch: Batch, start: int, size: int, variant: int, at: int, count: int, limit: int
+) -> None:
+    """Remember the `count` ids from `at` on as those of this chunk."""
+    slots, spill = cache.slots, cache.spill
+    if spill[0] + size + 2 > cache.spill_words:  # full: start again
+        spill[0] = 1
+        for index in range(cache.slot_words):
+            slots[index] = 0
+    low, high = _key(batch, start, size, variant)
+    slot, _ = _find(cache, low, high)
+    if slots[(slot & ~4) + 1] == 0:  # the first slot keeps its early, so likely common, chunk
+        slot &= ~4
+    slots[slot], slots[slot + 1] = low, high
+    if high >> 56 and 2 * count <= 3 * cache.ids_per_word:
+        more = load(batch.ids, at + cache.ids_per_word) & 0xFFFFFFFF
+        slots[slot + 2], slots[slot + 3] = load(batch.ids, at), more | count << 32 | limit << 40
+        return
+    word = spill[0]
+    slots[slot + 2], slots[slot + 3], spill[word] = word, limit << 40, count
+    for offset in range(0, size, 8):
+        word += 1
+        spill[word] = load_bytes(batch.text, start + offset, size - offset)
+    offset = 0
+    while offset < count:
+        word += 1
+        spill[word] = load(batch.ids, at + offset)
+        offset += cache.ids_per_word
+    spill[0] = word + 1

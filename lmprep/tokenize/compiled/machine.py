@@ -1,0 +1,67 @@
+"""Numba settings, and the few machine operations that it lacks."""
+
+from collections.abc import Callable
+from typing import Any
+
+from numba import njit, types
+from numba.extending import intrinsic
+
+Pointer = Any
+PADDING = 16  # spare elements after every text and id buffer, so that whole words can be copied
+MIX = -0x61C8864680B583EB  # 2**64 divided by the golden ratio: multiplying by it is a hash
+
+# Nothing allocates, so reference counting (_nrt) would only cost time.
+_OPTIONS = {"_nrt": False, "no_cfunc_wrapper": True, "error_model": "numpy"}
+inlined = njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)
+compiled = njit(no_cpython_wrapper=True, **_OPTIONS)
+
+
+def entry(function: Callable[..., Any]) -> Any:
+    """Callable from Python. The machine code is kept beside the source, or in the user's cache."""
+    try:
+        return njit(nogil=True, cache=True, **_OPTIONS)(function)
+    except RuntimeError:  # neither is writable, as `ChunkEncoder` will say
+        return njit(nogil=True, **_OPTIONS)(function)
+
+
+@intrinsic
+def pointers(typing: Any, record: Any) -> Any:
+    """A named tuple with each array replaced by a pointer, which is cheaper to index and pass."""
+    kinds = [types.CPointer(k.dtype) if isinstance(k, types.Array) else k for k in record]
+    result = types.BaseTuple.from_types(kinds, record.instance_class)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        values = [builder.extract_value(args[0], number) for number in range(len(kinds))]
+        for number, kind in enumerate(record):
+            if isinstance(kind, types.Array):
+                values[number] = context.make_array(kind)(context, builder, values[number]).data
+        return context.make_tuple(builder, result, values)
+
+    return result(record), generate
+
+
+@intrinsic
+def load(typing: Any, pointer: Any, index: Any) -> Any:
+    """The 8 bytes from `pointer[index]` on, the first of them lowest."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        word = context.get_value_type(types.int64).as_pointer()
+        return builder.load(builder.bitcast(builder.gep(args[0], [args[1]]), word), align=1)
+
+    return types.int64(pointer, types.int64), generate
+
+
+@intrinsic
+def store(typing: Any, pointer: Any, index: Any, word: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = builder.bitcast(builder.gep(args[0], [args[1]]), args[2].type.as_pointer())
+        builder.store(args[2], address, align=1)
+
+    return types.void(pointer, types.int64, types.int64), generate
+
+
+@inlined
+def load_bytes(text: Pointer, start: int, count: int) -> int:
+    """`load`, keeping at most `count` bytes. Two shifts, since one of 64 bits is undefined."""
+    bits = 4 * max(0, min(count, 8))
+    return load(text, start) & ~(-1 << bits << bits)
