@@ -17,7 +17,7 @@ _SPACE_MARK = 0x8196E2  # U+2581 in UTF-8
 
 @inlined
 def _propose(batch: Batch, place: int, stop: int, piece: int, total: np.float32) -> None:
-    """`best` holds the two best scores of a path to each place; `links` the best one's last step."""
+    """`best` holds the two best scores at each place, and `links` the winning last step."""
     best = batch.best[2 * stop]
     batch.best[2 * stop + 1] = max(batch.best[2 * stop + 1], min(best, total))
     if total > best:

@@ -1,0 +1,140 @@
+"""`lmprep tokenize`: from a corpus to a tokenizer folder."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+import pyarrow as pa
+
+from lmprep.errors import LmprepError, suggest
+from lmprep.files import LOCK_NAME, StrPath, hash_json, locked
+from lmprep.manifests import folder_kind
+from lmprep.prep.corpus import CorpusManifest, Part
+from lmprep.progress import note
+from lmprep.tokenize.base import Tokenizer
+from lmprep.tokenize.manifest import ModelType, SourceReport, TokenizerManifest, TokenizerSettings
+from lmprep.tokenize.sampling import draw_sample
+from lmprep.tokenize.sentencepiece_model import MODEL_NAME, SentencePieceTokenizer
+from lmprep.tokenize.vocabulary import BUILT_IN, default_vocab_size, learn_model, reserved_ids
+from lmprep.units import format_bytes, parse_bytes, parse_count
+
+_DEFAULT_SAMPLE_BYTES = 100_000_000
+_MAX_SAMPLE_BYTES = 2_000_000_000  # the unigram trainer counts characters in 32 bits
+_MAX_VOCAB_SIZE = 1_000_000
+_MEASURED_BYTES = 2_000_000  # of each source, for its bytes per token
+
+
+def train_tokenizer(
+    corpus: StrPath,
+    out: StrPath,
+    *,
+    vocab_size: int | str | None = None,
+    model_type: ModelType = "bpe",
+    sample_bytes: int | str | None = None,
+    special: Sequence[str] = (),
+) -> dict[str, Any]:
+    """Train a lossless SentencePiece tokenizer on a sample of `corpus`'s training text.
+
+    Writes `out/tokenizer.model`, with pad 0, BOS 1, EOS 2, unk 3 and then the `special` tokens.
+    `vocab_size` defaults to a size that suits the sample, and `sample_bytes` to what fits in 4 GB
+    of memory. A finished tokenizer of the same corpus and settings is kept.
+
+    Returns the tokenizer's size and hash, and each source's sample size and bytes per token.
+    """
+    corpus, out = Path(corpus), Path(out)
+    settings = _settings(vocab_size, model_type, sample_bytes, special)
+    parts = [part for part in CorpusManifest.read(corpus).parts if part.split == "train"]
+    if not parts:
+        raise LmprepError(f"{corpus} has no training text; ingest some first")
+    identity = hash_json([[part.source, part.file.hash] for part in parts])
+    _refuse_foreign(out)
+    with locked(out):
+        manifest = TokenizerManifest.read(out) if folder_kind(out) else None
+        if (
+            manifest
+            and (manifest.settings, manifest.corpus) == (settings, identity)
+            and not any(file.fault(out) for file in manifest.stored_files())
+        ):
+            note(f"{out} is up to date")
+        else:
+            tokenizer, sources = _train(corpus, parts, settings)
+            manifest = TokenizerManifest(
+                settings=settings, corpus=identity, tokenizer=tokenizer.save(out), sources=sources
+            )
+            manifest.write(out)
+    return {
+        "model_type": settings.model_type,
+        "vocab_size": manifest.tokenizer.vocab_size,
+        "hash": manifest.tokenizer.hash,
+        "sources": {name: source.model_dump() for name, source in manifest.sources.items()},
+    }
+
+
+def _settings(
+    vocab_size: int | str | None,
+    model_type: ModelType,
+    sample_bytes: int | str | None,
+    special: Sequence[str],
+) -> TokenizerSettings:
+    if model_type not in (choices := get_args(ModelType)):
+        raise LmprepError(f"unknown --model-type {model_type!r}; {suggest(model_type, choices)}")
+    tokens = list(dict.fromkeys([special] if isinstance(special, str) else special))
+    for token in tokens:
+        if len(token) < 2 or not token.isprintable() or re.search(r"[\s\u2581]|^<0x..>$", token):
+            raise LmprepError(
+                f"--special {token!r} cannot be told from text; a special token has two or more "
+                "printable characters and no space, like <|user|>"
+            )
+    tokens = [token for token in tokens if token not in BUILT_IN]
+    size = None if vocab_size is None else parse_count(vocab_size)
+    if size is not None and not reserved_ids(tokens) < size <= _MAX_VOCAB_SIZE:
+        raise LmprepError(
+            f"--vocab-size must be from {reserved_ids(tokens) + 1} (256 bytes, the special tokens "
+            f"and a space) to {_MAX_VOCAB_SIZE}, not {size}"
+        )
+    budget = None if sample_bytes is None else parse_bytes(sample_bytes)
+    if budget is not None and not 0 < budget <= _MAX_SAMPLE_BYTES:
+        raise LmprepError(
+            f"--sample-bytes must be from 1 to {format_bytes(_MAX_SAMPLE_BYTES)}, "
+            f"not {sample_bytes}"
+        )
+    return TokenizerSettings(
+        model_type=model_type, vocab_size=size, sample_bytes=budget, special=tokens
+    )
+
+
+def _refuse_foreign(out: Path) -> None:
+    kind = folder_kind(out)
+    if kind not in (None, TokenizerManifest.KIND):
+        raise LmprepError(f"{out} is a {kind} folder; choose another folder for the tokenizer")
+    if kind is None and (out / MODEL_NAME).exists() and not (out / LOCK_NAME).exists():
+        raise LmprepError(
+            f"lmprep did not write {out / MODEL_NAME} and will not replace it; "
+            "choose another folder for the tokenizer"
+        )
+
+
+def _train(
+    corpus: Path, parts: list[Part], settings: TokenizerSettings
+) -> tuple[Tokenizer, dict[str, SourceReport]]:
+    sample = draw_sample(corpus, parts, settings.sample_bytes or _DEFAULT_SAMPLE_BYTES)
+    sizes = {name: sum(len(text.encode()) for text in own) for name, own in sample.items()}
+    total = sum(sizes.values())
+    size = settings.vocab_size or default_vocab_size(total, settings.special)
+    note(f"Learning up to {size:,} {settings.model_type} pieces from {format_bytes(total)} of text")
+    model = learn_model([text for own in sample.values() for text in own], size, settings)
+    tokenizer = SentencePieceTokenizer(model, MODEL_NAME)
+    return tokenizer, {
+        name: SourceReport(
+            sample_bytes=sizes[name],
+            bytes_per_token=_bytes_per_token(tokenizer, own[:: sizes[name] // _MEASURED_BYTES + 1]),
+        )
+        for name, own in sample.items()
+    }
+
+
+def _bytes_per_token(tokenizer: Tokenizer, passages: list[str]) -> float:
+    ids, _ = tokenizer.encode_documents(pa.array(passages, pa.large_string()), bos=False)
+    size = sum(len(passage.encode()) for passage in passages)
+    return round(size / max(len(ids) - len(passages), 1), 3)

@@ -1,0 +1,48 @@
+"""`lmprep tokenize`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from lmprep.tools.output import PATH, json_option, print_json, print_next, print_table
+
+
+@click.command("tokenize")
+@click.argument("corpus", type=PATH)
+@click.option("-o", "--out", type=PATH, required=True, help="The tokenizer folder to write.")
+@click.option("--vocab-size", metavar="N", help="Pieces in all.  [default: sized to the sample]")
+@click.option(
+    "--model-type", type=click.Choice(["bpe", "unigram"]), default="bpe", show_default=True
+)
+@click.option(
+    "--sample-bytes",
+    metavar="SIZE",
+    help="Text to learn from, such as 50MB.  [default: what fits in 4 GB of memory]",
+)
+@click.option(
+    "--special", metavar="TOKEN", multiple=True, help="Reserve an id for a token; repeatable."
+)
+@json_option
+def tokenize_command(corpus: Path, out: Path, as_json: bool, **options: Any) -> None:
+    """Train a lossless SentencePiece tokenizer on a corpus.
+
+    \b
+    Example:
+      lmprep tokenize corpus -o tokenizer --vocab-size 32000
+    """
+    from lmprep.tokenize.training import train_tokenizer
+
+    result = train_tokenizer(corpus, out, **options)
+    if as_json:
+        print_json(result)
+    else:
+        print_table(
+            ["source", "sample bytes", "bytes per token"],
+            [
+                [name, source["sample_bytes"], f"{source['bytes_per_token']:.2f}"]
+                for name, source in result["sources"].items()
+            ],
+            title=f"{out}: {result['vocab_size']:,} {result['model_type']} pieces",
+        )
+    print_next("shard", corpus, "--tokenizer", out, "-o", out.parent / "shards")
