@@ -46,7 +46,7 @@ class TrainSettings(_Table):
         description="Sequences at once on a device; never changes the data. Unset: its share.",
     )
     device: Literal["auto", "cpu", "cuda"] = Field(
-        "auto", description="`auto` is CUDA if present, else the CPU."
+        "auto", description="`auto` is CUDA if present, else the CPU. A resume does not inherit it."
     )
     precision: Literal["auto", "fp32", "bf16", "fp16"] = Field(
         "auto",
@@ -81,7 +81,7 @@ class OptimizerSettings(_Table):
         None, ge=0, description="Peak rate of an untied output matrix. Unset: `lr`."
     )
     other_lr: float | None = Field(
-        None, ge=0, description="Peak rate of gains, biases and kernels. Unset: `lr`."
+        None, ge=0, description="Peak rate of gains, biases and kernels. Unset: as the head."
     )
     weight_decay: float = Field(
         0.0, ge=0, description="Of the hidden matrices. Gains, biases and kernels never decay."
@@ -158,7 +158,10 @@ class CheckpointSettings(_Table):
 
     every_steps: int = Field(1000, ge=0, description="Steps between saves; 0 is no periodic save.")
     keep: int = Field(3, ge=0, description="How many of the latest to keep; 0 keeps all.")
-    keep_best: bool = Field(True, description="Also keep the one with the lowest held-out loss.")
+    keep_best: bool = Field(
+        True,
+        description="Evaluate at each periodic save, and keep the one with the lowest loss too.",
+    )
     milestone_steps: int = Field(
         0, ge=0, description="Save at multiples of this, and keep those for good; 0 is none."
     )

@@ -1,0 +1,89 @@
+"""`lmprep train`."""
+
+import os
+import signal
+from pathlib import Path
+from typing import Any
+
+import click
+
+from lmprep.tools.output import PATH, json_option, print_json, print_next, print_table
+
+
+def _print_summary(result: dict[str, Any]) -> None:
+    def figure(when: str, source: str, key: str) -> str:
+        value = result[when].get(source, {}).get(key)
+        return "-" if value is None else f"{value:.4f}"
+
+    done = f"{result['steps']:,} of {result['total_steps']:,} steps, {result['tokens']:,} tokens"
+    print_table(
+        ["source", "tokens", "epochs", "held-out loss before", "after", "bits/byte"],
+        [
+            [
+                source,
+                seen["sampled_tokens"],
+                f"{seen['epochs']:.4f}",
+                figure("eval_before", source, "loss"),
+                figure("eval_after", source, "loss"),
+                figure("eval_after", source, "bits_per_byte"),
+            ]
+            for source, seen in result["ledger"]["sources"].items()
+        ],
+        title=f"Dry run passed: {done}; nothing was kept" if result["dry_run"] else done,
+    )
+
+
+@click.command("train")
+@click.argument("recipe", type=PATH)
+@click.option("-o", "--out", type=PATH, metavar="RUN", help="The run folder; resumed if it exists.")
+@click.option(
+    "--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a recipe key."
+)
+@click.option(
+    "--stop-after",
+    type=click.IntRange(min=0),
+    metavar="STEP",
+    help="Save and exit after this step; the plan is unchanged.",
+)
+@click.option("--amend", is_flag=True, help="Change the plan from the latest checkpoint on.")
+@click.option(
+    "--from",
+    "from_checkpoint",
+    type=PATH,
+    metavar="CHECKPOINT",
+    help="Start from a checkpoint (or a run's latest), with its cursors and ledger.",
+)
+@click.option("--weights-only", is_flag=True, help="With --from: take the weights alone.")
+@click.option("--dry-run", is_flag=True, help="Train, save and resume briefly in a scratch folder.")
+@json_option
+def train_command(recipe: Path, out: Path | None, as_json: bool, **options: Any) -> None:
+    """Train a model from a recipe, or resume it.
+
+    SIGTERM and Ctrl-C save a checkpoint and exit.
+
+    \b
+    Examples:
+      lmprep train recipe.toml -o run
+      torchrun --nproc-per-node 8 -m lmprep train recipe.toml -o run
+      lmprep train recipe.toml -o run --amend --set train.tokens=5B
+      lmprep train anneal.toml -o anneal --from run/checkpoints/step-00020000
+    """
+    from lmprep.train.running import train_model
+
+    result = train_model(recipe, out, **options)
+    if os.environ.get("RANK", "0") == "0":
+        (print_json if as_json else _print_summary)(result)
+        if result["steps"] == result["total_steps"] and not result["dry_run"]:
+            print_next("ledger", out)
+        else:
+            flags = [word for override in options["overrides"] for word in ("--set", override)]
+            if result["dry_run"]:
+                flags += (
+                    ["--from", options["from_checkpoint"]] if options["from_checkpoint"] else []
+                )
+                flags += [
+                    f"--{k.replace('_', '-')}" for k in ("weights_only", "amend") if options[k]
+                ]
+            print_next("train", recipe, "-o", out or "run", *flags)
+    if result["stopped_by"] in ("SIGINT", "SIGTERM"):
+        raise SystemExit(128 + signal.Signals[result["stopped_by"]])

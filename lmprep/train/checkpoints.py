@@ -1,0 +1,183 @@
+"""Writes, reads and prunes checkpoints. Tensors are whole, so any number of ranks loads them."""
+
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from lmprep.curriculum.curriculum import Curriculum
+from lmprep.curriculum.run_folder import (
+    CheckpointManifest,
+    checkpoint_step,
+    find_checkpoint,
+    list_checkpoints,
+)
+from lmprep.curriculum.training_settings import CheckpointSettings
+from lmprep.errors import LmprepError
+from lmprep.files import STAGING_SUFFIX, StrPath, staged
+from lmprep.manifests import MANIFEST_NAME, FileRecord
+from lmprep.train.learner import Learner
+from lmprep.train.models.base import LanguageModel
+from lmprep.train.models.building import build_model
+from lmprep.train.parallel import placed_like, whole
+
+MODEL_NAME = "model.safetensors"
+OPTIMIZER_NAME = "optimizer.safetensors"
+CARRY_NAME = "carry.safetensors"  # only for a model that carries state from step to step
+
+Files = dict[str, dict[str, Tensor]]
+
+
+def new_model(curriculum: Curriculum) -> LanguageModel:
+    recipe = curriculum.recipe
+    return build_model(
+        recipe.model,
+        vocab_size=curriculum.vocab_size,
+        seq_len=recipe.data.seq_len,
+        eod_id=curriculum.eod_id,
+    )
+
+
+def _first_names(tensors: dict[str, Tensor]) -> dict[str, str]:
+    """For each name, the one under which its tensor is stored: tied weights are stored once."""
+    first: dict[int, str] = {}
+    return {name: first.setdefault(id(tensor), name) for name, tensor in tensors.items()}
+
+
+def gather_tensors(learner: Learner) -> Files:
+    """Every rank must call this; rank 0 gets the tensors, on the CPU."""
+
+    def collect(named: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+        kept = {}
+        for name, tensor in named:
+            tensor = whole(tensor.detach())
+            if learner.world.leads:
+                kept[name] = tensor.to("cpu", copy=True).contiguous()
+        return kept
+
+    state = learner.model.state_dict(keep_vars=True)
+    files = {
+        MODEL_NAME: collect((n, state[n]) for n in dict.fromkeys(_first_names(state).values())),
+        OPTIMIZER_NAME: collect(learner.optimizers.state()),
+    }
+    if learner.carries_state:
+        mine = [tensor.cpu() for tensor in learner.carry.tensors]
+        # Just after a restore, every rank holds all the rows.
+        by_first_row = dict(learner.world.gather((learner.carry.first_row if mine else -1, mine)))
+        if held := [tensors for tensors in by_first_row.values() if tensors]:
+            parts = zip(*held, strict=True)
+            files[CARRY_NAME] = {f"{i:04}": torch.cat(rows) for i, rows in enumerate(parts)}
+    return files
+
+
+def write_checkpoint(
+    path: Path, files: Files, describe: Callable[[list[FileRecord]], CheckpointManifest]
+) -> None:
+    with staged(path) as aside:
+        aside.mkdir()
+        for name, tensors in files.items():
+            try:
+                save_file(tensors, aside / name)
+            except SafetensorError as error:
+                raise LmprepError(
+                    f"cannot write {path / name} ({error}); if the disk is full, free some space "
+                    "and run the same command again: earlier checkpoints are kept"
+                ) from error
+        describe([FileRecord.of(aside, name) for name in files]).write(aside)
+        for name in files:  # safetensors makes its files private, whatever the umask
+            shutil.copymode(aside / MANIFEST_NAME, aside / name)
+
+
+def read_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
+    with safe_open(path, framework="pt") as file:
+        for name in sorted(file.keys()):
+            yield name, file.get_tensor(name).clone()  # a copy, since the file is mapped
+
+
+def load_weights(model: LanguageModel, checkpoint: Path) -> None:
+    """Strictly: every name and shape must agree."""
+    wanted = model.state_dict(keep_vars=True)
+    names, loaded = _first_names(wanted), {}
+
+    def misfit(detail: str) -> LmprepError:
+        return LmprepError(
+            f"the weights in {checkpoint} do not fit the model: {detail}. Give [model] the family "
+            f"and sizes in {checkpoint / MANIFEST_NAME}, or start a new run without these weights"
+        )
+
+    for name, tensor in read_tensors(checkpoint / MODEL_NAME):
+        if name not in wanted:
+            raise misfit(f"the model has no {name}")
+        if tensor.shape != wanted[name].shape:
+            raise misfit(f"{name} is {list(tensor.shape)}, not {list(wanted[name].shape)}")
+        loaded[name] = placed_like(tensor, wanted[name])
+    if missing := [name for name in names.values() if name not in loaded]:
+        raise misfit(f"they lack {missing[0]}")
+    model.load_state_dict({name: loaded[stored] for name, stored in names.items()})
+
+
+def load_carry(checkpoint: Path, manifest: CheckpointManifest) -> list[Tensor]:
+    if all(file.path != CARRY_NAME for file in manifest.files):
+        return []
+    return [tensor for _, tensor in read_tensors(checkpoint / CARRY_NAME)]
+
+
+def load_model(
+    run_or_checkpoint: StrPath, device: torch.device
+) -> tuple[LanguageModel, Curriculum, int]:
+    """The model in evaluation mode, its curriculum, and the steps behind its weights."""
+    checkpoint = find_checkpoint(Path(run_or_checkpoint))
+    manifest = CheckpointManifest.read(checkpoint)
+    curriculum = Curriculum.from_stored(manifest.curriculum, checkpoint)
+    with torch.random.fork_rng(devices=[]):
+        model = new_model(curriculum)
+    load_weights(model, checkpoint)
+    return model.to(device).eval(), curriculum, manifest.progress.step
+
+
+def remove_checkpoint(path: Path) -> None:
+    """One that holds a file of the user's gives up only its own files, and its name."""
+    own = {MANIFEST_NAME, MODEL_NAME, OPTIMIZER_NAME, CARRY_NAME}
+    if all(file.name in own for file in path.iterdir()):
+        shutil.rmtree(path.rename(path.with_name(f".{path.name}{STAGING_SUFFIX}")))
+        return
+    rest = set_aside(path, "pruned")
+    for name in own:
+        (rest / name).unlink(missing_ok=True)
+
+
+def set_aside(path: Path, label: str) -> Path:
+    """Rename a checkpoint so that the run no longer sees it."""
+    aside = path.with_name(f"{label}-{path.name}")
+    while aside.exists():
+        aside = aside.with_name(f"{aside.name}-again")
+    return path.rename(aside)
+
+
+def _best(checkpoints: list[Path]) -> list[Path]:
+    losses = {}
+    for checkpoint in checkpoints:
+        with suppress(LmprepError):  # a damaged one is not the best
+            if (loss := CheckpointManifest.read(checkpoint).held_out_loss) is not None:
+                losses[checkpoint] = loss
+    return sorted(losses, key=losses.__getitem__)[:1]
+
+
+def prune(run: Path, settings: CheckpointSettings, rollback_step: int | None) -> None:
+    """`rollback_step` is the latest step to which the next rollback could return."""
+    if not settings.keep:
+        return
+    checkpoints = list_checkpoints(run)
+    kept = checkpoints[-settings.keep :] + (_best(checkpoints) if settings.keep_best else [])
+    if rollback_step is not None:
+        early = [path for path in checkpoints if checkpoint_step(path) <= rollback_step]
+        kept += early[-1:] or checkpoints[:1]
+    for path in checkpoints:
+        step, every = checkpoint_step(path), settings.milestone_steps
+        if path not in kept and not (every and step and step % every == 0):
+            remove_checkpoint(path)

@@ -1,0 +1,180 @@
+"""Learns from a batch: accumulation, the sums over ranks, clipping and the update."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import torch
+import xxhash
+from torch import Tensor
+
+from lmprep.curriculum.digest import rows_digest
+from lmprep.curriculum.recipe import Recipe
+from lmprep.curriculum.stream import Batch
+from lmprep.train.models.base import IGNORE, Output
+from lmprep.train.optimizers import Optimizers
+from lmprep.train.parallel import Parallel, local_part
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a step measured, over all ranks and equal on each."""
+
+    tokens: int  # real targets
+    digest: int  # of this step's rows
+    stop: bool  # some rank has been asked to
+    loss: float = math.nan  # the mean cross-entropy
+    norm: float = math.nan  # of the gradient, before clipping
+    stats: dict[str, tuple[float, float]] = field(default_factory=dict)
+
+
+def seed_torch(device: torch.device, *position: object) -> None:
+    """Randomness is a function of the seed and the position, so there is none to save."""
+    seed = xxhash.xxh3_64_intdigest(repr(position).encode())
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+
+
+class Carry:
+    """The state that each of this rank's rows takes from one step to the next."""
+
+    def __init__(self) -> None:
+        self.tensors: list[Tensor] = []  # empty if every row starts afresh
+        self.first_row = 0
+
+    def for_batch(self, batch: Batch, fresh: list[Tensor]) -> list[Tensor]:
+        if not self.tensors or batch.resets.all():
+            return fresh
+        start = batch.first_row - self.first_row  # a checkpoint holds the rows of all ranks
+        state = []
+        for blank, kept in zip(fresh, self.tensors, strict=True):
+            resets = batch.resets.to(blank.device).view(-1, *[1] * (blank.ndim - 1))
+            state.append(torch.where(resets, blank, kept[start : start + len(blank)].to(blank)))
+        return state
+
+    def keep(self, tensors: list[Tensor], first_row: int = 0) -> None:
+        self.tensors, self.first_row = tensors, first_row
+
+
+class Learner:
+    def __init__(
+        self,
+        parallel: Parallel,
+        optimizers: Optimizers,
+        recipe: Recipe,
+        stop_requested: Callable[[], bool],
+    ) -> None:
+        self.parallel, self.optimizers = parallel, optimizers
+        self.model, self.world = parallel.model, parallel.world
+        self.seed, self.micro_batch_size = recipe.seed, recipe.train.micro_batch_size
+        packing, device = recipe.data.packing, self.world.device
+        self.carries_state = packing == "streams" and bool(self.model.initial_state(1, device))
+        self.carry = Carry()
+        # A compiled model would be compiled again for each length.
+        self._trims_padding = packing == "documents" and not recipe.train.compile
+        self.stop_requested = stop_requested
+        self._parameters = list(self.model.parameters())
+        self._gradients: list[Tensor] = []
+        self._to_mean = 1.0  # turns the stored gradients into those of the mean loss
+
+    def backward(self, batch: Batch, batch_size: int, loss_scale: float) -> Outcome:
+        """Take the gradient of a step of `batch_size` rows, of which `batch` is this rank's."""
+        # The real targets of all ranks are not known yet, so divide by the slots for now.
+        weight = loss_scale / (batch_size * batch.input_ids.shape[1])
+        sums, stat_names = self._accumulate(batch, batch_size, weight * self.world.size)
+        self._gradients = [local_part(p.grad) for p in self._parameters if p.grad is not None]
+        norm = torch.nn.utils.get_total_norm(self._gradients).to(sums)
+        if not (self.parallel.sharded or self.world.leads):  # copies of one gradient count once
+            norm = torch.zeros_like(norm)
+        counted, (square, loss, *stats) = self._share(
+            batch, torch.cat((norm.square().view(1), sums))
+        )
+        tokens = max(counted.tokens, 1)
+        self._to_mean = 1 / (weight * tokens)
+        return replace(
+            counted,
+            loss=loss / tokens,
+            norm=math.sqrt(square) * self._to_mean,
+            stats=dict(zip(stat_names, zip(stats[::2], stats[1::2], strict=True), strict=True)),
+        )
+
+    def pass_over(self, batch: Batch) -> Outcome:
+        """Count a step's rows without learning from them."""
+        return self._share(batch, torch.zeros(0, device=self.world.device))[0]
+
+    def update(self, outcome: Outcome, max_norm: float, lr_scale: float) -> None:
+        factor = self._to_mean * (max_norm / outcome.norm if outcome.norm > max_norm else 1)
+        if not math.isclose(factor, 1, rel_tol=1e-12):
+            torch._foreach_mul_(self._gradients, factor)
+        self.optimizers.step(lr_scale)
+        self._drop_gradients()
+
+    def discard(self) -> None:
+        """The next step does not follow on from what the rows last read, so they start afresh."""
+        self._drop_gradients()
+        self.carry.keep([])
+
+    def _drop_gradients(self) -> None:
+        self._gradients = []
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    def _accumulate(self, batch: Batch, batch_size: int, weight: float) -> tuple[Tensor, list[str]]:
+        """This rank's summed loss, then each statistic's two sums; and the statistics' names."""
+        device, rows = self.world.device, len(batch.input_ids)
+        inputs = batch.input_ids.to(device, non_blocking=True)
+        targets = batch.target_ids.to(device, non_blocking=True)
+        fresh = self.model.initial_state(rows, device) if self.carries_state and rows else []
+        state = self.carry.for_batch(batch, fresh) if fresh else []
+        most_rows = -(-batch_size // self.world.size)
+        starts = range(0, most_rows, self.micro_batch_size or most_rows)
+        sums, carried = [], []
+        for start in starts:
+            seed_torch(device, self.seed, batch.step, batch.first_row + start)
+            last, part = start == starts[-1], slice(start, start + starts.step)
+            if start < rows:
+                part_state = [tensor[part] for tensor in state]
+                used = part, slice(self._length(batch.target_ids[part]))
+                output = self._learn(inputs[used], targets[used], part_state, weight, last)
+                sums.append(_figures(output))
+                carried.append([tensor.detach() for tensor in output.state] if state else [])
+            else:  # out of rows, but the other ranks wait for this one's gradient
+                blank = inputs.new_zeros(1, inputs.shape[1])
+                output = self._learn(blank, blank, [], 0.0, last)
+                sums.append(torch.zeros_like(_figures(output)))
+        self.carry.keep([torch.cat(parts) for parts in zip(*carried, strict=True)], batch.first_row)
+        return sum(sums[1:], sums[0]), list(output.stats)
+
+    def _length(self, targets: Tensor) -> int | None:
+        return int((targets != IGNORE).sum(1).max()) if self._trims_padding else None
+
+    def _learn(
+        self, inputs: Tensor, targets: Tensor, state: list[Tensor], weight: float, last: bool
+    ) -> Output:
+        with self.parallel.micro_batch(last):
+            with self.parallel.autocast():
+                output: Output = self.parallel.forward(inputs, targets, state or None)
+            ((output.loss_sum + output.extra_sum) * weight).backward()
+        return output
+
+    def _share(self, batch: Batch, figures: Tensor) -> tuple[Outcome, list[float]]:
+        """Sum the counts and `figures` over ranks: one exchange, and one wait for the device."""
+        targets = batch.target_ids.numpy()
+        digest = rows_digest(batch.input_ids.numpy(), targets, batch.first_sample)
+        tokens, stop = int((targets != IGNORE).sum()), self.stop_requested()
+        if self.world.size == 1:
+            return Outcome(tokens, digest, stop), figures.tolist()
+        # Halves of the digest add up exactly in float64.
+        counts = [tokens, digest >> 32, digest & 0xFFFFFFFF, stop]
+        mine = torch.cat((torch.tensor(counts, dtype=torch.float64).to(figures.device), figures))
+        totals = self.world.sum(mine).tolist()
+        tokens, high, low, stops = map(int, totals[:4])
+        digest = ((high << 32) + low) % 2**64
+        return Outcome(tokens, digest, stops > 0), totals[4:]
+
+
+def _figures(output: Output) -> Tensor:
+    loss = output.loss_sum.detach()
+    figures = [loss, *(value for pair in output.stats.values() for value in pair)]
+    return torch.stack([figure.detach().to(loss.device, torch.float64) for figure in figures])

@@ -1,0 +1,161 @@
+"""Decides what `train` was asked for: a new run, a resume, or a branch from a checkpoint."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Literal
+
+from lmprep.curriculum.amending import recipe_changes, tokenizer_faults
+from lmprep.curriculum.curriculum import Curriculum
+from lmprep.curriculum.planning import prepare
+from lmprep.curriculum.recipe_file import RecipeError
+from lmprep.curriculum.run_folder import (
+    CHECKPOINTS_NAME,
+    EVENTS_NAME,
+    METRICS_NAME,
+    CheckpointManifest,
+    RunManifest,
+    SchedulePiece,
+    StoredRun,
+    find_checkpoint,
+    read_log,
+)
+from lmprep.errors import LmprepError
+from lmprep.manifests import MANIFEST_NAME, no_manifest
+from lmprep.progress import note, warn
+from lmprep.train.schedules import continued_schedule, new_schedule, scale_at
+
+LOW_SCALE = 0.05  # of the peak rate: a longer budget that goes on from less will learn little
+
+
+@dataclass(frozen=True)
+class Request:
+    recipe: Path
+    out: Path
+    overrides: Sequence[str]
+    amend: bool = False
+    from_checkpoint: Path | None = None
+    weights_only: bool = False
+
+    @property
+    def started_from(self) -> str | None:
+        if self.from_checkpoint is None:
+            return None
+        return os.path.relpath(self.from_checkpoint.resolve(), self.out.resolve())
+
+
+@dataclass(frozen=True)
+class Start:
+    """`branch` takes all of a checkpoint into a new folder, and `weights` only its weights."""
+
+    kind: Literal["new", "resume", "branch", "weights"]
+    curriculum: Curriculum
+    schedule: list[SchedulePiece]
+    started_from: str | None
+    checkpoint: Path | None = None
+    step: int = 0
+    changes: list[str] = field(default_factory=list)  # of the recipe, in words
+    amended: bool = False  # whether the plan, the optimizer or the schedule has changed
+
+
+def find_origin(request: Request) -> tuple[bool, Path | None]:
+    """Whether to resume `out`, and the checkpoint to load. It hashes, so one rank calls it."""
+    out = request.out
+    if (out / MANIFEST_NAME).exists():
+        stored = StoredRun(out)
+        if request.started_from not in (None, stored.manifest.started_from):
+            raise LmprepError(
+                f"{out} already holds a run that did not start from {request.from_checkpoint}; "
+                "give --from a new output folder, or leave it out to resume this run"
+            )
+        if stored.checkpoints() or read_log(out / METRICS_NAME):
+            return True, stored.checkpoint
+        # Otherwise it ended before its first checkpoint was whole, and nothing was trained.
+    elif taken := [n for n in (CHECKPOINTS_NAME, METRICS_NAME, EVENTS_NAME) if (out / n).exists()]:
+        raise LmprepError(
+            f"{out / MANIFEST_NAME} is missing, and {out / taken[0]} would be written over; choose "
+            "a new output folder. If this was a run, go on from it with --from CHECKPOINT"
+        )
+    elif request.amend and not request.from_checkpoint:
+        raise LmprepError(f"--amend needs a run to amend: {no_manifest(out, '`lmprep train`')}")
+    return False, find_checkpoint(request.from_checkpoint) if request.from_checkpoint else None
+
+
+def plan_start(request: Request, resumes: bool, checkpoint: Path | None) -> Start:
+    """Check the recipe against what it follows on from. Nothing is written."""
+    if checkpoint is None:
+        return _fresh(request)
+    saved = CheckpointManifest.read(checkpoint)
+    if resumes:
+        # The run's plan, not the checkpoint's: an amendment can be newer than the checkpoint.
+        stored = RunManifest.read(request.out)
+        parent = Curriculum.from_stored(stored.curriculum, request.out)
+        start = Start("resume", parent, stored.schedule, stored.started_from, checkpoint)
+        return _continued(request, start, saved.progress.step, amend=request.amend)
+    parent = Curriculum.from_stored(saved.curriculum, checkpoint)
+    if not request.weights_only:
+        start = Start("branch", parent, saved.schedule, request.started_from, checkpoint)
+        return _continued(request, start, saved.progress.step, amend=True)
+    start = _fresh(request)
+    plan = start.curriculum.plan
+    if faults := tokenizer_faults(parent.plan, plan.vocab_size, plan.tokenizer_hash):
+        raise RecipeError(request.recipe, faults)
+    changes = recipe_changes(parent.recipe, start.curriculum.recipe)
+    model_changes = [change for change in changes if change.startswith("model.")]
+    return replace(start, kind="weights", checkpoint=checkpoint, changes=model_changes)
+
+
+def _fresh(request: Request) -> Start:
+    curriculum = prepare(request.recipe, request.overrides)
+    schedule = new_schedule(curriculum.recipe.schedule, curriculum.plan.steps)
+    return Start("new", curriculum, schedule, request.started_from)
+
+
+def _continued(request: Request, stored: Start, step: int, *, amend: bool) -> Start:
+    parent, schedule = stored.curriculum, stored.schedule
+    curriculum = prepare(
+        request.recipe, request.overrides, parent=parent, at_step=step, amend=amend
+    )
+    recipe, steps = curriculum.recipe, curriculum.plan.steps
+    if (steps, recipe.schedule) != (parent.plan.steps, parent.recipe.schedule):
+        schedule = continued_schedule(schedule, step, recipe.schedule, steps)
+        _warn_of_low_rate(schedule, step)
+    changes = recipe_changes(parent.recipe, recipe)
+    amended = curriculum.plan.segments != parent.plan.segments
+    if amended and step:  # this also names the sources that came or went
+        changes = list(dict.fromkeys(changes + curriculum.plan.amendments[-1].changes))
+    amended |= (recipe.optimizer, recipe.schedule) != (
+        parent.recipe.optimizer,
+        parent.recipe.schedule,
+    )
+    return replace(
+        stored,
+        curriculum=curriculum,
+        schedule=schedule,
+        step=step,
+        changes=changes,
+        amended=amended,
+    )
+
+
+def _warn_of_low_rate(schedule: list[SchedulePiece], step: int) -> None:
+    if (
+        schedule[-1].settings.warmup_steps <= step
+        and (scale := scale_at(schedule, step + 1)) < LOW_SCALE
+    ):
+        warn(
+            f"the schedule goes on from its current rate, which is only {scale:.2g} of the peak. "
+            "To train faster, amend the rates under [optimizer], or use --from with a checkpoint "
+            "from before the decay"
+        )
+
+
+def announce(start: Start) -> None:
+    if start.checkpoint:
+        action = {"resume": "Resuming", "branch": "Starting", "weights": "Taking the weights"}
+        note(f"{action[start.kind]} from {start.checkpoint}")
+    for change in start.changes:
+        note(f"  {change}")
+    for message in start.curriculum.warnings:
+        warn(message)

@@ -1,0 +1,97 @@
+"""The processes that train one model, and the few things that they do together."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lmprep.errors import LmprepError
+
+T = TypeVar("T")
+
+TIMEOUT = timedelta(minutes=30)  # long enough for rank 0 to write a large checkpoint
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def leads(self) -> bool:
+        """Rank 0 alone writes files and prints."""
+        return self.rank == 0
+
+    def sum(self, values: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(values)
+        return values
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in rank order."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def on_leader(self, work: Callable[[], T]) -> T:
+        """Run `work` on rank 0. Every rank gets its result or its error, so none hangs."""
+        if self.size == 1:
+            return work()
+        message: list[Any] = [None, None]
+        if self.leads:
+            try:
+                message[0] = work()
+            except (LmprepError, OSError) as error:
+                message[1] = str(error)
+        dist.broadcast_object_list(message, src=0)
+        if message[1] is not None:
+            raise LmprepError(message[1])
+        result: T = message[0]
+        return result
+
+
+def _choose_device(choice: str) -> torch.device:
+    if choice == "cpu" or (choice == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise LmprepError(
+            'train.device: "cuda", but torch finds no GPU; install a CUDA build of torch, '
+            'or set it to "cpu"'
+        )
+    index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    if index >= count:
+        raise LmprepError(f"this machine has {count} GPUs; start at most that many processes on it")
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+@contextmanager
+def join_world(device_choice: str) -> Iterator[World]:
+    """Join the other processes that `torchrun` started, if there are any."""
+    device = _choose_device(device_choice)
+    if dist.is_initialized():  # by a caller of the library, who also ends it
+        yield World(device, dist.get_rank(), dist.get_world_size())
+    elif int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield World(device)
+    else:
+        if device.type == "cuda":
+            dist.init_process_group("nccl", timeout=TIMEOUT, device_id=device)
+        else:
+            dist.init_process_group("gloo", timeout=TIMEOUT)
+        try:
+            yield World(device, dist.get_rank(), dist.get_world_size())
+        except LmprepError:
+            if device.type == "cpu":  # NCCL would wait here for ranks that met no error
+                dist.destroy_process_group()
+            raise
+        dist.destroy_process_group()
