@@ -1,42 +1,56 @@
 """The documents of a shards folder, one by one, for `cat`."""
 
+import heapq
+from collections import defaultdict
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 from lmprep.files import StrPath
 from lmprep.shards.flat import document_batches
-from lmprep.shards.manifest import SPLITS
-from lmprep.shards.reader import Shards
+from lmprep.shards.manifest import SPLITS, Segment
+from lmprep.shards.reader import Shards, TokenSequence
+from lmprep.tokenize.base import Tokenizer
+
+Document = dict[str, Any]
 
 
 def iter_documents(
     folder: StrPath, source: str | None = None, split: str | None = None
-) -> Iterator[dict[str, Any]]:
-    """Documents in stored order. What an import lacks (origins, a tokenizer) is None."""
+) -> Iterator[Document]:
+    """Documents in the corpus's order. What an import lacks (origins, a tokenizer) is None."""
     shards = Shards(folder)
-    if source is not None or split is not None:
-        shards.sequence(source or shards.sources[0], split or SPLITS[0])  # refuses unknown names
     tokenizer = shards.tokenizer() if shards.tokenizer_info else None
-    for stored in shards.manifest.sequences:
-        if source not in (None, stored.source) or split not in (None, stored.split):
-            continue
-        sequence = shards.sequence(stored.source, stored.split)
-        for first, bounds in sequence.bounds_by_segment():
-            for low, high in document_batches(bounds):
-                ids = sequence.read(int(bounds[low]), int(bounds[high]))
-                origins = (
-                    sequence.origins(range(first + low, first + high))
-                    if sequence.has_origins
-                    else [(None, None)] * (high - low)
-                )
-                ranges = pairwise((bounds[low : high + 1] - bounds[low]).tolist())
-                for (file, row), (start, stop) in zip(origins, ranges, strict=True):
-                    yield {
-                        "source": stored.source,
-                        "split": stored.split,
-                        "file": file,
-                        "row": row,
-                        "text": tokenizer.decode(ids[start:stop]) if tokenizer else None,
-                        "ids": ids[start:stop].tolist(),
-                    }
+    groups: dict[tuple[int | None, str], dict[str, list[Iterator[Document]]]] = defaultdict(dict)
+    for name in shards.sources if source is None else [source]:
+        for its_split in SPLITS if split is None else [split]:
+            sequence = shards.sequence(name, its_split)
+            sequence.require_documents()
+            for start, segment in sequence.placed_segments():
+                documents = _documents(sequence, start, segment, tokenizer)
+                groups[segment.arrival, name].setdefault(its_split, []).append(documents)
+    for arrival, name in sorted(groups, key=lambda group: (group[0] or 0, group[1])):
+        splits = [chain(*segments) for segments in groups[arrival, name].values()]
+        if arrival is None:
+            yield from chain(*splits)
+        else:
+            yield from heapq.merge(*splits, key=lambda found: (found["file"], found["row"]))
+
+
+def _documents(
+    sequence: TokenSequence, start: int, segment: Segment, tokenizer: Tokenizer | None
+) -> Iterator[Document]:
+    bounds = sequence.bounds_in(segment)
+    origins = sequence.origins_in(segment) if segment.origins else None
+    for first, last in document_batches(bounds):
+        ids = sequence.read(start + int(bounds[first]), start + int(bounds[last]))
+        ranges = pairwise((bounds[first : last + 1] - bounds[first]).tolist())
+        for number, (low, high) in enumerate(ranges, start=first):
+            yield {
+                "source": sequence.source,
+                "split": sequence.split,
+                "file": origins.names[origins.files[number]] if origins else None,
+                "row": int(origins.rows[number]) if origins else None,
+                "text": tokenizer.decode(ids[low:high]) if tokenizer else None,
+                "ids": ids[low:high].tolist(),
+            }

@@ -63,6 +63,7 @@ class Segment(Record):
     index: FileRecord | None = None
     origins: FileRecord | None = None
     made_from: str | None = None  # hash of the corpus parts and settings, for reruns
+    arrival: int | None = None  # the place of its inputs in the corpus, for the order of `cat`
 
 
 class SourceSplit(Record):

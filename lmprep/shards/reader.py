@@ -98,15 +98,9 @@ class TokenSequence(FlatTokens):
 
     def document_bounds(self) -> np.ndarray:
         """Where each document starts, and then `self.tokens`."""
-        ends = (bounds[1:] for _, bounds in self.bounds_by_segment())
-        return np.concatenate([np.zeros(1, np.int64), *ends])
-
-    def bounds_by_segment(self) -> Iterator[tuple[int, np.ndarray]]:
-        """`document_bounds` a segment at a time, each with the number of its first document."""
-        start = 0
-        for first, segment in self._numbered_segments():
-            yield first, self.bounds_in(segment)[: (self.documents or 0) - first + 1] + start
-            start += segment.tokens
+        documents = self.require_documents()
+        ends = (start + self.bounds_in(segment)[1:] for start, segment in self.placed_segments())
+        return np.concatenate([np.zeros(1, np.int64), *ends])[: documents + 1]
 
     def documents_in(self, starts: np.ndarray, stops: np.ndarray) -> list[range]:
         """The documents that each range of tokens touches. It reads only the indexes needed."""

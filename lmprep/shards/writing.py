@@ -1,35 +1,45 @@
 """`lmprep shard`: a corpus becomes token shards."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from lmprep.errors import LmprepError, suggest
 from lmprep.files import StrPath, hash_json
+from lmprep.manifests import FileRecord
 from lmprep.prep.corpus import CorpusManifest, Part
 from lmprep.progress import progress
 from lmprep.shards.encoding import Job, Task, group_parts, run_task, task_bytes
 from lmprep.shards.manifest import (
     SPLITS,
+    Segment,
     ShardsManifest,
     SourceSplit,
     Span,
+    TokenFile,
     file_name,
 )
-from lmprep.shards.packing import Packed, pack, packed_start
+from lmprep.shards.packing import pack, packed_start
 from lmprep.shards.pt import DEFAULT_SEQ_LEN, MAX_PT_TOKENS, ending_paths
 from lmprep.shards.shard_files import DEFAULT_SHARD_TOKENS, Shard
-from lmprep.shards.workspace import open_workspace
+from lmprep.shards.workspace import Workspace, open_workspace
 from lmprep.tasks import Engine, Runner, task_runner
 from lmprep.tokenize.base import Tokenizer
 from lmprep.tokenize.loading import load_tokenizer
 from lmprep.units import parse_count
 
 Name = tuple[str, str]  # a source and a split
+Tasks = dict[Name, list[Task]]
+
+
+class Written(NamedTuple):
+    files: list[TokenFile]
+    segments: list[Segment]
+    other_files: list[FileRecord]
 
 
 def shard(
@@ -60,46 +70,27 @@ def shard(
         open_workspace(Path(out), "shard", ShardsManifest) as workspace,
         task_runner(workers, engine, threads=True) as runner,
     ):
-        folder, stride = workspace.folder, settings["seq_len"]
-        job = Job(
-            Path(corpus).resolve(),
-            folder,
-            workspace.work,
-            encoder.info,
-            bos,
-            settings["shard_tokens"],
-        )
+        folders = Path(corpus).resolve(), workspace.folder, workspace.work
+        job = Job(*folders, encoder.info, bos, settings["shard_tokens"])
         tasks = _plan(job, source.parts, settings, workspace.previous)
-        names = [task.stem for split in tasks.values() for task in split]
-        if stride:
-            names += [path for name in tasks for path in ending_paths(*name)]
-        keys = {task.key for split in tasks.values() for task in split}
-        workspace.claim(names, encoder, stays_finished=keys == _keys(workspace.previous))
-        packed: dict[Name, Packed] = {}
-        for name in tasks if stride else ():
-            packed[name] = packed_start(workspace, name, [t.key for t in tasks[name]], stride)
-            del tasks[name][: packed[name].tasks]
-        made = _encode(tasks, runner, encoder if engine == "local" else None)
-
-        sequences, all_files, indexes = [], [], []
-        for name, shards in made.items():
-            files, segments = [s.file for s in shards], [s.segment for s in shards]
-            if stride:
-                files, index = pack(workspace, runner, name, packed[name], shards, stride)
-                segments = packed[name].segments + segments
-                indexes.append(index)
-            spans = [Span(file.path, 0, file.tokens) for file in files]
-            sequences.append(SourceSplit.of(*name, spans, segments))
-            all_files += files
+        _claim(workspace, tasks, encoder, format)
+        encode = partial(_encode, runner=runner, local=encoder if engine == "local" else None)
+        if format == "pt":
+            written = _write_pt(workspace, runner, tasks, encode, settings["seq_len"])
+        else:
+            written = {
+                name: Written([s.file for s in shards], [s.segment for s in shards], [])
+                for name, shards in encode(tasks).items()
+            }
         manifest = ShardsManifest(
             format=format,
             vocab_size=encoder.info.vocab_size,
             tokenizer=encoder.info,
             settings=settings,
             counts=source.counts(),
-            sequences=sequences,
-            files=all_files,
-            other_files=indexes,
+            sequences=list(_sequences(source, tasks, written)),
+            files=[file for split in written.values() for file in split.files],
+            other_files=[file for split in written.values() for file in split.other_files],
         )
         workspace.finish(manifest)
     return manifest.summary()
@@ -133,7 +124,7 @@ def _open_corpus(folder: Path) -> CorpusManifest:
 
 def _plan(
     job: Job, parts: list[Part], settings: dict[str, Any], previous: ShardsManifest | None
-) -> dict[Name, list[Task]]:
+) -> Tasks:
     earlier: dict[str, list[Shard]] = {}
     files = {file.path: file for file in previous.files} if previous else {}
     for sequence in previous.sequences if previous else ():
@@ -156,13 +147,51 @@ def _plan(
     }
 
 
-def _keys(manifest: ShardsManifest | None) -> set[str | None]:
-    sequences = manifest.sequences if manifest else []
-    return {segment.made_from for sequence in sequences for segment in sequence.segments}
-
-
 def _stem(part: Part) -> str:
-    return f"{file_name(part.source)}/{Path(part.file.path).stem}"
+    """The part's name, less its content hash: sorted names then give the stored order."""
+    number = Path(part.file.path).stem.rpartition("-")[0]
+    return f"{file_name(part.source)}/{part.split}-{number}"
+
+
+def _claim(
+    workspace: Workspace[ShardsManifest], tasks: Tasks, tokenizer: Tokenizer, format: str
+) -> None:
+    names = [task.stem for split in tasks.values() for task in split]
+    if format == "pt":
+        names += [path for name in tasks for path in ending_paths(*name)]
+    sequences = workspace.previous.sequences if workspace.previous else []
+    before = {segment.made_from for sequence in sequences for segment in sequence.segments}
+    unchanged = before == {task.key for split in tasks.values() for task in split}
+    workspace.claim(names, tokenizer, stays_finished=unchanged)
+
+
+def _write_pt(
+    workspace: Workspace[ShardsManifest],
+    runner: Runner,
+    tasks: Tasks,
+    encode: Callable[[Tasks], dict[Name, list[Shard]]],
+    stride: int,
+) -> dict[Name, Written]:
+    """Encode to `bin` what is not yet in rows, and pack it. `finish` deletes the `bin` files."""
+    starts = {
+        name: packed_start(workspace, name, [task.key for task in split], stride)
+        for name, split in tasks.items()
+    }
+    written = {}
+    for name, shards in encode({n: tasks[n][starts[n].tasks :] for n in tasks}).items():
+        files, index = pack(workspace, runner, name, starts[name], shards, stride)
+        written[name] = Written(files, starts[name].segments + [s.segment for s in shards], [index])
+    return written
+
+
+def _sequences(
+    corpus: CorpusManifest, tasks: Tasks, written: dict[Name, Written]
+) -> Iterator[SourceSplit]:
+    places = {part.file.path: n for n, group in enumerate(corpus.groups) for part in group.parts}
+    for name, (files, segments, _) in written.items():
+        arrivals = {task.key: places[task.parts[0].file.path] for task in tasks[name]}
+        segments = [s.model_copy(update={"arrival": arrivals[s.made_from or ""]}) for s in segments]
+        yield SourceSplit.of(*name, [Span(file.path, 0, file.tokens) for file in files], segments)
 
 
 @contextmanager
@@ -175,9 +204,7 @@ def _encoders(workers: int) -> Iterator[Runner | None]:
         yield replace(pool, workers=1)  # each task queues only one worker's share of batches
 
 
-def _encode(
-    tasks: dict[Name, list[Task]], runner: Runner, local: Tokenizer | None
-) -> dict[Name, list[Shard]]:
+def _encode(tasks: Tasks, runner: Runner, local: Tokenizer | None) -> dict[Name, list[Shard]]:
     largest_first = sorted(
         (task for split in tasks.values() for task in split), key=lambda task: -task.text_bytes
     )

@@ -86,4 +86,6 @@ def export_command(
     else:
         files = ([name, (out / name).stat().st_size] for name in result["files"])
         print_table(["file", "bytes"], files, f"Wrote {out} ({format})")
+    if result.get("url") and not as_json:
+        click.echo(f"Uploaded to {result['url']}")
     print_next("verify", out)
