@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 JSON_NAME = "tokenizer.json"
+CONFIG_NAME = "tokenizer_config.json"
 
 
 class _Library:
@@ -38,7 +39,7 @@ class _Library:
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
 
 
-def _vocabulary(spec: dict[str, Any]) -> dict[str, int]:
+def vocabulary_of(spec: dict[str, Any]) -> dict[str, int]:
     vocab = spec["model"]["vocab"]
     if isinstance(vocab, list):  # unigram: pairs of piece and score
         vocab = {piece: number for number, (piece, _) in enumerate(vocab)}
@@ -93,7 +94,7 @@ class HuggingFaceTokenizer(Tokenizer):
         self._name = name
         try:
             spec = plain_spec(json.loads(content))
-            vocabulary = _vocabulary(spec)
+            vocabulary = vocabulary_of(spec)
             added = spec.get("added_tokens", [])
             special = [token["content"] for token in added if token["special"]]
             vocab_size = max(vocabulary.values()) + 1
@@ -159,7 +160,7 @@ class HuggingFaceTokenizer(Tokenizer):
         byte_level = '"ByteLevel"' in json.dumps([spec.get("pre_tokenizer"), spec.get("decoder")])
         byte_piece = re.compile(r"<0x[0-9A-F]{2}>")
         sizes = np.zeros(self.info.vocab_size, np.int64)
-        for token, number in _vocabulary(spec).items():
+        for token, number in vocabulary_of(spec).items():
             if token in added:
                 sizes[number] = 0 if token in self._special else len(token.encode())
             elif byte_level:

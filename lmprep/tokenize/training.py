@@ -19,7 +19,8 @@ from lmprep.tokenize.sentencepiece_model import MODEL_NAME, SentencePieceTokeniz
 from lmprep.tokenize.vocabulary import BUILT_IN, default_vocab_size, learn_model, reserved_ids
 from lmprep.units import format_bytes, parse_bytes, parse_count
 
-_DEFAULT_SAMPLE_BYTES = 100_000_000
+# To stay under 4 GB. On text without spaces, such as Chinese, BPE needs 80 bytes for each byte.
+_DEFAULT_SAMPLE_BYTES = {"bpe": 36_000_000, "unigram": 100_000_000}
 _MAX_SAMPLE_BYTES = 2_000_000_000  # the unigram trainer counts characters in 32 bits
 _MAX_VOCAB_SIZE = 1_000_000
 _MEASURED_BYTES = 2_000_000  # of each source, for its bytes per token
@@ -118,7 +119,8 @@ def _refuse_foreign(out: Path) -> None:
 def _train(
     corpus: Path, parts: list[Part], settings: TokenizerSettings
 ) -> tuple[Tokenizer, dict[str, SourceReport]]:
-    sample = draw_sample(corpus, parts, settings.sample_bytes or _DEFAULT_SAMPLE_BYTES)
+    budget = settings.sample_bytes or _DEFAULT_SAMPLE_BYTES[settings.model_type]
+    sample = draw_sample(corpus, parts, budget)
     sizes = {name: sum(len(text.encode()) for text in own) for name, own in sample.items()}
     total = sum(sizes.values())
     size = settings.vocab_size or default_vocab_size(total, settings.special)

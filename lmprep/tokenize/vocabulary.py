@@ -40,8 +40,8 @@ def reserved_ids(special: Sequence[str]) -> int:
 
 
 def default_vocab_size(sample_bytes: int, special: Sequence[str]) -> int:
-    """The power of two at or below 4 × √bytes: 2,048 for 1 MB, 32,768 for 100 MB."""
-    size = min(1 << (4 * math.isqrt(sample_bytes) | 1).bit_length() - 1, 1 << 16)
+    """A power of two that grows with the sample: 2,048 for 1 MB, and 32,768 from 31 MB on."""
+    size = 1 << min(int(math.log2(sample_bytes ** (2 / 3) / 3 + 1)), 15)
     return max(size, 1 << (reserved_ids(special) + 128).bit_length())
 
 

@@ -1,0 +1,212 @@
+"""The compiled encoder against stock SentencePiece."""
+
+import os
+import random
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sentencepiece import SentencePieceProcessor
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+import lmprep
+from lmprep.tokenize.compiled import cache
+from lmprep.tokenize.sentencepiece_model import SentencePieceTokenizer, why_not_compiled
+from tests.tokenize.helpers import AWKWARD, encode_each, made_up_text, stock_model, texts
+
+SETTINGS = [
+    {},
+    {"add_dummy_prefix": True},
+    {"add_dummy_prefix": True, "allow_whitespace_only_pieces": False, "split_digits": True},
+    {"split_by_whitespace": False, "split_by_unicode_script": False},
+    {"treat_whitespace_as_suffix": True},
+    {"character_coverage": 0.98, "max_sentencepiece_length": 40, "control_symbols": "ж,<|user|>"},
+]
+both_types = pytest.mark.parametrize("model_type", ["bpe", "unigram"])
+
+
+def checker(content):
+    """A function that holds the compiled encoder, with one lasting cache, to stock."""
+    ours = SentencePieceTokenizer(content, "test.model")
+    stock = SentencePieceProcessor(model_proto=content, num_threads=1)
+    assert why_not_compiled(ours.model) is None
+
+    def check(documents, bos=False):
+        assert encode_each(ours, documents, bos) == stock.encode(
+            documents, add_bos=bos, add_eos=True
+        )
+
+    return check
+
+
+def edited(content, edit):
+    model = ModelProto.FromString(content)
+    edit(model)
+    return model.SerializeToString()
+
+
+def normal_pieces(model):
+    return [piece for piece in model.pieces if piece.type == piece.NORMAL]
+
+
+@both_types
+@pytest.mark.parametrize("settings", SETTINGS, ids=str)
+def test_ids_equal_stock(model_type, settings):
+    check = checker(stock_model(model_type, **settings))
+    given(st.lists(texts, max_size=4), st.booleans())(lambda found, bos: check(found, bos))()
+    check([made_up_text(15_000, seed=1000, rare=True)])
+
+
+@both_types
+@pytest.mark.parametrize("seed", range(4))
+def test_ids_equal_stock_with_tied_scores_and_missing_pieces(model_type, seed):
+    """Training never drops a piece's own parts, or even its characters, but an edit may."""
+    chooser = random.Random(seed)
+
+    def scramble(model):
+        for piece in normal_pieces(model):
+            piece.score = -chooser.randint(0, 6) * 1.1
+            if piece.piece != "\u2581" and chooser.random() < 0.15:
+                model.pieces.remove(piece)
+
+    check = checker(edited(stock_model(model_type), scramble))
+    check([made_up_text(3000, seed=1000 + number, rare=True) for number in range(5)])
+
+
+@pytest.mark.parametrize("scale", [0.001, 1, 37, 1500, 30_000])
+def test_unigram_follows_the_rounding_and_resets_of_the_running_score(scale):
+    def rescale(model):
+        chooser = random.Random(0)
+        for piece in normal_pieces(model):  # all the paths through a chunk come close to a tie
+            piece.score = -scale * (
+                len(piece.piece) + chooser.random() * 10 ** -chooser.randint(1, 6)
+            )
+
+    content = edited(stock_model("unigram"), rescale)
+    documents = [made_up_text(words, seed=words, rare=True) for words in (30, 400, 9000, 50_000)]
+    checker(content)(documents * 2)
+
+
+def test_unigram_chunks_really_depend_on_what_came_before():
+    """Otherwise the test above would prove nothing about rounding."""
+    stock = SentencePieceProcessor(model_proto=stock_model("unigram"))
+    line = made_up_text(100, seed=7) + "\0"
+    assert stock.encode(line * 200) != stock.encode(line) * 200
+    checker(stock_model("unigram"))([line * 200])
+
+
+@both_types
+def test_a_tiny_cache_gives_the_same_ids(model_type, monkeypatch):
+    monkeypatch.setattr(cache, "SLOTS", 8)
+    monkeypatch.setattr(cache, "SPILL_WORDS", 600)
+    checker(stock_model(model_type))([made_up_text(20_000, seed=1000, rare=True)])
+
+
+@both_types
+def test_chunks_of_every_length_around_the_limits(model_type):
+    sizes = [*range(70), *range(500, 520), *range(4090, 4100)]
+    documents = [(unit * size)[:size] for unit in ("-", "ab", "中", " ") for size in sizes]
+    checker(stock_model(model_type))(documents * 2)
+
+
+@both_types
+def test_huge_documents_and_huge_chunks(model_type):
+    """A quadratic merge would never finish the last."""
+    checker(stock_model(model_type))(["word " * 600_000, "x" * 300_000, "a" * 1_000_000])
+
+
+@both_types
+def test_ids_beyond_16_bits(model_type):
+    def shift(model):
+        pieces = list(model.pieces)
+        del model.pieces[3:]
+        for number in range(66_000):
+            model.pieces.add(piece=f"<filler{number}>", type=ModelProto.SentencePiece.CONTROL)
+        model.pieces.extend(pieces[3:])
+
+    checker(edited(stock_model(model_type), shift))([made_up_text(5000, seed=1000, rare=True)] * 2)
+
+
+@both_types
+@pytest.mark.parametrize("prefix", [False, True])
+def test_a_literal_space_mark_survives(model_type, prefix):
+    tokenizer = SentencePieceTokenizer(stock_model(model_type, add_dummy_prefix=prefix), "test")
+    marked = ["\u2581", "\u2581\u2581 a", "the \u2581", made_up_text(3000).replace("()", "\u2581")]
+    for text, ids in zip(AWKWARD + marked, encode_each(tokenizer, AWKWARD + marked), strict=True):
+        assert ids[:-1] == tokenizer.encode(text)
+        assert tokenizer.decode(ids) == text
+
+
+def test_threads_and_sliced_arrays():
+    tokenizer = SentencePieceTokenizer(stock_model(), "test.model")
+    array = pa.array([made_up_text(500, seed) for seed in range(64)])
+
+    def encode(number):
+        return tokenizer.encode_documents(array.slice(number, 1), bos=False)[0]
+
+    with ThreadPoolExecutor(4) as pool:
+        found = np.concatenate(list(pool.map(encode, range(64))))
+    assert found.tolist() == [n for text in array for n in [*tokenizer.encode(text.as_py()), 2]]
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"normalization_rule_name": "nmt_nfkc"}, "normalises"),
+        ({"remove_extra_whitespaces": True}, "whitespace"),
+        ({"byte_fallback": False}, "byte fallback"),
+        ({"user_defined_symbols": "<0x41,aba"}, "user-defined"),
+        ({"add_dummy_prefix": True, "treat_whitespace_as_suffix": True}, "spaces"),
+        ({"model_type": "char"}, "neither"),
+    ],
+    ids=str,
+)
+def test_other_settings_go_to_the_library_and_say_so_once(settings, reason, capsys):
+    content = stock_model(**settings)
+    tokenizer = SentencePieceTokenizer(content, "test.model")
+    documents = [made_up_text(300, seed=1000, rare=True), "", " "]
+    stock = SentencePieceProcessor(model_proto=content)
+    for bos in (False, True):
+        expected = stock.encode(documents, add_bos=bos, add_eos=True)
+        assert encode_each(tokenizer, documents, bos) == expected
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "sentencepiece library" in line
+    assert reason in line
+
+
+def test_an_install_that_cannot_be_written_to(tmp_path):
+    """Files named `__pycache__` stop even root from keeping machine code beside the source."""
+    package = shutil.copytree(
+        Path(lmprep.__file__).parent, tmp_path / "lmprep", ignore=shutil.ignore_patterns("__pyc*")
+    )
+    (package / "tokenize/compiled/__pycache__").touch()
+    (tmp_path / "test.model").write_bytes(stock_model())
+    script = (
+        "import pyarrow; from lmprep.tokenize.loading import load_tokenizer as load;"
+        "print(load('test.model').encode_documents(pyarrow.array(['the']), bos=False)[0].tolist())"
+    )
+
+    def run(home):
+        env = os.environ | {
+            "HOME": str(home),
+            "XDG_CACHE_HOME": str(home),
+            "NUMBA_DEBUG_CACHE": "1",
+        }
+        env.pop("NUMBA_CACHE_DIR", None)
+        done = subprocess.run(
+            [sys.executable, "-c", script], cwd=tmp_path, env=env, capture_output=True, text=True
+        )
+        expected = SentencePieceProcessor(model_proto=stock_model()).encode("the", add_eos=True)
+        assert done.stdout.endswith(f"{expected}\n"), done.stderr
+        return done.stdout + done.stderr
+
+    assert "NUMBA_CACHE_DIR" in run(tmp_path / "test.model" / "no-such-home")
+    assert f"data saved to '{tmp_path / 'home'}" in run(tmp_path / "home")
+    assert "data saved" not in run(tmp_path / "home")
