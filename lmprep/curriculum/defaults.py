@@ -24,15 +24,15 @@ def _gpt_with_muon(width: int, steps: int, batch_tokens: int) -> Tables:
     return {
         "optimizer": {
             "lr": _rate(0.035 * damping, width, 0.33),
-            "embedding_lr": _rate(0.15 * damping, width, 0),
-            "head_lr": _rate(0.016 * damping, width, 0.75),
+            "embedding_lr": _rate(0.2 * damping, width, 0),
+            "head_lr": _rate(0.012 * damping, width, 0.75),
             "weight_decay": 0.01,
             "embedding_weight_decay": 0.0,
             "betas": [0.8, 0.95],
-            "momentum": 0.9 if steps < 1000 else 0.95,
+            "momentum": 0.8 if steps < 300 else 0.9 if steps < 2000 else 0.95,
         },
         # The head and each block's outputs start at zero, so there is nothing to warm up.
-        "schedule": {"name": "wsd", "warmup_steps": 0, "decay_fraction": 0.5, "min_lr_ratio": 0.05},
+        "schedule": {"name": "wsd", "warmup_steps": 0, "decay_fraction": 0.6, "min_lr_ratio": 0.05},
     }
 
 

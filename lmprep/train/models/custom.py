@@ -1,4 +1,4 @@
-"""A user's own model: any module that maps `input_ids` to logits."""
+"""A user's own model: a module that maps `input_ids` to logits, or has a `training_loss`."""
 
 import importlib
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lmprep.curriculum.families.custom import CustomSettings
 from lmprep.errors import LmprepError, suggest
-from lmprep.train.models.base import LanguageModel, Output, Role
+from lmprep.train.models.base import IGNORE, LanguageModel, Output, Role
 from lmprep.train.models.loss import logits_loss
 
 
@@ -21,9 +21,23 @@ class CustomModel(LanguageModel):
     def forward(
         self, input_ids: Tensor, target_ids: Tensor, state: list[Tensor] | None = None
     ) -> Output:
-        return logits_loss(self.logits(input_ids), target_ids, self.z_loss)
+        if not hasattr(self.net, "training_loss"):
+            return logits_loss(self.logits(input_ids), target_ids, self.z_loss)
+        if self.z_loss:
+            raise LmprepError(
+                f"guard.z_loss: {self.name} computes its own training_loss; add the term there, "
+                "and set this key to 0"
+            )
+        mean = self.net.training_loss(input_ids, target_ids)  # type: ignore[operator]
+        count = (target_ids != IGNORE).sum()
+        return Output(torch.where(count > 0, mean.float() * count, 0))
 
     def logits(self, input_ids: Tensor) -> Tensor:
+        if type(self.net).forward is nn.Module.forward:
+            raise LmprepError(
+                f"model.family: the module from {self.name} has no `forward`; "
+                "give it one that maps input_ids to logits"
+            )
         result = self.net(input_ids)
         logits = getattr(result, "logits", result)  # as transformers' models return them
         if (
