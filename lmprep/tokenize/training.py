@@ -60,6 +60,7 @@ def train_tokenizer(
             note(f"{out} is up to date")
         else:
             tokenizer, sources = _train(corpus, parts, settings)
+            _refuse_foreign(out, tokenizer.files[MODEL_NAME])
             manifest = TokenizerManifest(
                 settings=settings, corpus=identity, tokenizer=tokenizer.save(out), sources=sources
             )
@@ -105,14 +106,17 @@ def _settings(
     )
 
 
-def _refuse_foreign(out: Path) -> None:
-    kind = folder_kind(out)
+def _refuse_foreign(out: Path, model: bytes | None = None) -> None:
+    """A model with no manifest is ours only if a killed run left it, equal to `model`."""
+    kind, path = folder_kind(out), out / MODEL_NAME
     if kind not in (None, TokenizerManifest.KIND):
         raise LmprepError(f"{out} is a {kind} folder; choose another folder for the tokenizer")
-    if kind is None and (out / MODEL_NAME).exists() and not (out / LOCK_NAME).exists():
+    if kind or not path.exists():
+        return
+    if not (out / LOCK_NAME).exists() or model not in (None, path.read_bytes()):
         raise LmprepError(
-            f"lmprep did not write {out / MODEL_NAME} and will not replace it; "
-            "choose another folder for the tokenizer"
+            f"as far as it can tell, lmprep did not write {path}; remove it, "
+            "or choose another folder for the tokenizer"
         )
 
 
