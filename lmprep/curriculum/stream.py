@@ -1,0 +1,151 @@
+"""Batches as tensors, for lmprep's trainer or for your own loop."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+from lmprep.curriculum.addresses import (
+    Addresses,
+    addresses,
+    inputs_and_targets,
+    read_rows,
+    step_ranges,
+    step_rows,
+)
+from lmprep.curriculum.curriculum import Curriculum
+from lmprep.curriculum.ledger import ledger_at
+from lmprep.curriculum.planning import prepare
+from lmprep.curriculum.run_folder import StoredRun
+from lmprep.errors import LmprepError
+from lmprep.files import StrPath
+from lmprep.progress import warn
+
+
+class Batch(NamedTuple):
+    """One rank's rows of one step. A rank can have none."""
+
+    input_ids: torch.Tensor  # int64 [rows, seq_len]; padding is 0
+    target_ids: torch.Tensor  # int64 [rows, seq_len]; padding is -100
+    source_ids: torch.Tensor  # int64 [rows]; indexes `stream.sources`
+    resets: torch.Tensor  # bool [rows]; False where a row continues its text of the step before
+    step: int  # from 1
+    first_row: int  # of these rows, among those of all ranks
+    first_sample: int  # the sample number of that row
+
+
+class BatchStream(IterableDataset[Batch]):
+    """The steps after `start_step`. Each iteration starts there again.
+
+    In a `DataLoader` (with `batch_size=None`) the workers take turns, so the order is the same.
+    """
+
+    def __init__(
+        self, curriculum: Curriculum, rank: int = 0, world_size: int = 1, start_step: int = 0
+    ) -> None:
+        if not 0 <= rank < world_size:
+            raise LmprepError(
+                f"rank {rank} does not fit world_size {world_size}; ranks go from 0 to "
+                "world_size - 1"
+            )
+        curriculum.plan.check_step(start_step, lowest=0)
+        self.curriculum, self.start_step = curriculum, start_step
+        self.rank, self.world_size = rank, world_size
+        self.sources = list(curriculum.plan.sources)
+        self.steps = curriculum.plan.steps  # of the whole run
+        self.vocab_size = curriculum.vocab_size
+
+    def __len__(self) -> int:
+        return self.steps - self.start_step
+
+    def ledger(self, step: int | None = None) -> dict[str, Any]:
+        """What all ranks together have seen after `step` steps; by default, at the end."""
+        return ledger_at(self.curriculum, self.steps if step is None else step)
+
+    def __iter__(self) -> Iterator[Batch]:
+        steps = range(self.start_step + 1, self.steps + 1)
+        if worker := get_worker_info():
+            steps = steps[worker.id :: worker.num_workers]
+        # A forked worker must not touch CUDA; its DataLoader pins instead.
+        pinned = worker is None and torch.cuda.is_available()
+        for piece, rows, tokens in self._read_ahead(steps):
+            yield from self._batches(piece, rows, tokens, pinned)
+
+    def _read(self, steps: range) -> tuple[range, Addresses, np.ndarray]:
+        rows = addresses(self.curriculum, steps, self.rank, self.world_size)
+        return steps, rows, read_rows(self.curriculum, rows)
+
+    def _read_ahead(self, steps: range) -> Iterator[tuple[range, Addresses, np.ndarray]]:
+        """A thread reads the next piece while this one is used, so the loop waits for no disk."""
+        pieces = step_ranges(self.curriculum.plan, steps, self.world_size)
+        if (first := next(pieces, None)) is None:
+            return
+        current = self._read(first)
+        reader = ThreadPoolExecutor(1, thread_name_prefix="lmprep-prefetch")
+        try:
+            for piece in pieces:
+                coming = reader.submit(self._read, piece)
+                yield current
+                current = coming.result()
+            yield current
+        finally:
+            reader.shutdown(wait=False, cancel_futures=True)
+
+    def _batches(
+        self, steps: range, rows: Addresses, tokens: np.ndarray, pinned: bool
+    ) -> Iterator[Batch]:
+        plan = self.curriculum.plan
+        sizes, first_samples = step_rows(plan, steps)
+        stop = 0
+        for step, size, sample in zip(steps, sizes.tolist(), first_samples.tolist(), strict=True):
+            first_row = self.rank * size // self.world_size
+            start, stop = stop, stop + (self.rank + 1) * size // self.world_size - first_row
+            lengths = rows.length[start:stop] if plan.packing == "documents" else None
+            input_ids, target_ids = _tensors(tokens[start:stop], lengths, pinned)
+            source_ids = torch.from_numpy(rows.source[start:stop].copy())
+            resets = torch.from_numpy(np.full(stop - start, (step - 1) % plan.run_length == 0))
+            yield Batch(
+                input_ids, target_ids, source_ids, resets, step, first_row, sample + first_row
+            )
+
+
+def _tensors(
+    tokens: np.ndarray, lengths: np.ndarray | None, pinned: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    if pinned:
+        shape = (2, len(tokens), tokens.shape[1] - 1)
+        both = torch.empty(shape, dtype=torch.int64, device="cpu", pin_memory=True)
+        inputs_and_targets(tokens, lengths, out=both.numpy())
+        return both[0], both[1]
+    pair = inputs_and_targets(tokens, lengths)
+    return torch.from_numpy(pair[0]), torch.from_numpy(pair[1])
+
+
+def open_stream(
+    recipe: StrPath,
+    rank: int = 0,
+    world_size: int = 1,
+    start_step: int = 0,
+    *,
+    overrides: Sequence[str] = (),
+) -> BatchStream:
+    """The batches of a recipe, or of a run folder's stored plan, for your own training loop.
+
+    Each batch is this rank's rows of one step; the ranks in order make the whole step. To resume,
+    on any number of ranks, pass the steps already done as `start_step`: there is no other state.
+    `overrides` are "KEY=VALUE" strings, as for `--set`.
+    """
+    if not Path(recipe).is_dir():
+        curriculum = prepare(recipe, overrides)
+    elif overrides:
+        raise LmprepError(f"{recipe} is a run, whose plan is fixed; pass overrides with a recipe")
+    else:
+        curriculum = StoredRun(recipe).curriculum
+    curriculum.check_sizes()
+    for message in curriculum.warnings if rank == 0 else ():
+        warn(message)
+    return BatchStream(curriculum, rank, world_size, start_step)
