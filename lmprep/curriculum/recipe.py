@@ -38,7 +38,7 @@ class SourceSettings(_Table):
     """Settings of one source."""
 
     max_epochs: float | None = Field(
-        None, gt=0, description="This source's cap. Unset: `data.max_epochs`."
+        default=None, gt=0, description="This source's cap. Unset: `data.max_epochs`."
     )
 
 
@@ -100,6 +100,11 @@ class DataSettings(_Table):
     @property
     def folders(self) -> list[str]:
         return [self.shards] if isinstance(self.shards, str) else self.shards
+
+    def cap(self, source: str, budget_epochs: int | None) -> tuple[float, bool]:
+        """The epochs that a source allows, and whether that is a setting of its own."""
+        own = self.sources.get(source, SourceSettings()).max_epochs
+        return own or self.max_epochs or budget_epochs or 1, own is not None
 
 
 class Phase(_Table):

@@ -38,10 +38,8 @@ class Request:
 
     def max_epochs(self, source: str) -> tuple[float, str]:
         """A source's cap, and the key that sets it."""
-        own = self.data.sources.get(source)
-        if own and own.max_epochs:
-            return own.max_epochs, key_text("data", "sources", source, "max_epochs")
-        return self.data.max_epochs or self.train.epochs or 1, "data.max_epochs"
+        epochs, is_own = self.data.cap(source, self.train.epochs)
+        return epochs, key_text("data", *(("sources", source) if is_own else ()), "max_epochs")
 
     @cached_property
     def caps(self) -> dict[str, int]:

@@ -1,0 +1,149 @@
+"""`lmprep init`, `lmprep plan` and `lmprep schema`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from lmprep.tools.output import PATH, json_option, print_json, print_next, print_table
+
+if TYPE_CHECKING:
+    from lmprep.curriculum.curriculum import Curriculum
+
+
+@click.command("init")
+@click.argument("shards", type=PATH, nargs=-1, required=True)
+@click.option(
+    "-o", "--out", type=PATH, default="recipe.toml", show_default=True, help="The file to write."
+)
+@click.option(
+    "--preset",
+    metavar="NAME",
+    help="Start from a ready recipe: symboliclight, chess-mamba, chess-mamba-anneal, neon230, "
+    "low-memory or trident.",
+)
+@click.option("--max-tokens", metavar="N", help="Size the run for at most N tokens, such as 50M.")
+@click.option("--force", is_flag=True, help="Replace a different file of that name.")
+@json_option
+def init_command(
+    shards: tuple[Path, ...],
+    out: Path,
+    preset: str | None,
+    max_tokens: str | None,
+    force: bool,
+    as_json: bool,
+) -> None:
+    """Write a commented recipe, sized to the data.
+
+    \b
+    Example:
+      lmprep init shards -o recipe.toml
+    """
+    from lmprep.curriculum.starter import init_recipe
+    from lmprep.units import format_count, parse_count
+
+    limit = None if max_tokens is None else parse_count(max_tokens)
+    result = init_recipe(shards, out, preset=preset, max_tokens=limit, force=force)
+    if as_json:
+        print_json(result)
+    else:
+        click.echo(
+            f"{out}: {result['family']} {result['model_preset']} "
+            f"({format_count(result['parameters'])} parameters), {result['steps']:,} steps of "
+            f"{result['batch_size']:,} x {result['seq_len']:,} tokens"
+        )
+    print_next("plan", out)
+
+
+@click.command("plan")
+@click.argument("recipe", type=PATH)
+@click.option(
+    "--set", "overrides", metavar="KEY=VALUE", multiple=True, help="Override a key of the recipe."
+)
+@json_option
+def plan_command(recipe: Path, overrides: tuple[str, ...], as_json: bool) -> None:
+    """Check a recipe, and show what each phase will draw.
+
+    With --json it prints the ledger that the finished run will have.
+
+    \b
+    Example:
+      lmprep plan recipe.toml --set train.tokens=3B
+    """
+    from lmprep.curriculum.ledger import ledger_at
+    from lmprep.curriculum.planning import prepare
+    from lmprep.progress import warn
+
+    curriculum = prepare(recipe, overrides)
+    ledger = ledger_at(curriculum, curriculum.plan.steps)
+    if as_json:
+        print_json(ledger)
+    else:
+        _print_run(curriculum, ledger)
+        _print_phases(curriculum, ledger)
+        _print_sources(curriculum, ledger)
+    for message in curriculum.warnings:
+        warn(message)
+    flags = [word for override in overrides for word in ("--set", override)]
+    print_next("train", recipe, "-o", recipe.parent / "run", *flags)
+
+
+def _print_run(curriculum: "Curriculum", ledger: dict[str, Any]) -> None:
+    from lmprep.units import format_count
+
+    recipe = curriculum.recipe
+    parameters = recipe.model.parameter_count(curriculum.vocab_size)
+    size = f" {recipe.model.preset} ({format_count(parameters)} parameters)" if parameters else ""
+    click.echo(
+        f"{ledger['steps']:,} steps of {recipe.train.batch_size:,} x {recipe.data.seq_len:,} "
+        f"({recipe.data.packing}): {ledger['tokens']:,} tokens\n"
+        f"{recipe.model.family}{size}, {recipe.optimizer.name} at {recipe.optimizer.lr:g}, "
+        f"{recipe.schedule.name} schedule"
+    )
+
+
+def _print_phases(curriculum: "Curriculum", ledger: dict[str, Any]) -> None:
+    for segment, phase in zip(curriculum.plan.segments, ledger["phases"], strict=True):
+        total = sum(phase["windows"].values())
+        rows = [
+            (name, f"{segment.requested[name]:.2%}", f"{windows / total:.2%}", windows)
+            for name, windows in phase["windows"].items()
+        ]
+        click.echo()
+        title = f"{phase['name']}: steps {phase['first_step']:,} to {phase['last_step']:,}"
+        print_table(("source", "requested", "actual", "windows"), rows, title)
+
+
+def _print_sources(curriculum: "Curriculum", ledger: dict[str, Any]) -> None:
+    from lmprep.units import format_count
+
+    recipe = curriculum.recipe
+    rows = [
+        (
+            name,
+            source["total_windows"],
+            source["sampled_windows"],
+            format_count(source["sampled_tokens"]),
+            f"{source['epochs']:.3f}",
+            f"{recipe.data.cap(name, recipe.train.epochs)[0]:g}",
+            f"{source['coverage']:.1%}",
+        )
+        for name, source in ledger["sources"].items()
+    ]
+    click.echo()
+    headers = ("source", "windows", "sampled", "tokens", "epochs", "cap", "coverage")
+    print_table(headers, rows, "At the end")
+
+
+@click.command("schema")
+def schema_command() -> None:
+    """Print the JSON Schema of a recipe, for an editor to check and complete it.
+
+    \b
+    Example:
+      lmprep schema > recipe.schema.json
+    """
+    from lmprep.curriculum.schema import recipe_schema
+
+    print_json(recipe_schema())
+    print_next("init", "SHARDS", "-o", "recipe.toml")
