@@ -2,7 +2,7 @@
 
 import difflib
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import ModuleType
 
 
@@ -30,3 +30,9 @@ def require(module: str, extra: str) -> ModuleType:
             f'`pip install ".[{extra}]"`, or use `pip install "lmprep[{extra}] @ git+URL"` '
             "with the repository's URL"
         ) from error
+
+
+def listed(faults: Sequence[str], most: int = 20) -> str:
+    """A line for each of the first faults, to follow a colon."""
+    more = [f"and {len(faults) - most:,} more"] if len(faults) > most else []
+    return "".join(f"\n  {fault}" for fault in [*faults[:most], *more])

@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from lmprep.progress import note, printable
+from lmprep.tools.tables import cell_text
 
 PATH = click.Path(path_type=Path)
 
@@ -38,7 +39,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], title:
     from rich.text import Text
 
     def cell(value: object) -> Text:
-        return Text(f"{value:,}" if type(value) is int else printable(str(value)))
+        return Text(cell_text(value))
 
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for column, header in enumerate(headers):

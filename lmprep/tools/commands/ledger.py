@@ -1,0 +1,111 @@
+"""`lmprep ledger`, `audit` and `trace`."""
+
+from pathlib import Path
+
+import click
+
+from lmprep.progress import note
+from lmprep.tools.output import PATH, json_option, print_json, print_next, print_table
+from lmprep.tools.tables import latex, markdown
+
+
+@click.command("ledger")
+@click.argument("run", type=PATH)
+@click.option("--step", type=int, help="As it was after this step.  [default: the latest saved]")
+@click.option(
+    "--format",
+    type=click.Choice(["table", "markdown", "latex"]),
+    default="table",
+    show_default=True,
+)
+@json_option
+def ledger_command(run: Path, step: int | None, format: str, as_json: bool) -> None:
+    """Show what a run has seen of each source.
+
+    \b
+    Example:
+      lmprep ledger run --format latex > data-tables.tex
+    """
+    from lmprep.curriculum.accounts import ledger_of
+    from lmprep.curriculum.run_folder import StoredRun
+    from lmprep.tools.ledger_tables import ledger_tables
+
+    stored = StoredRun(run)
+    ledger = ledger_of(stored, step)
+    if as_json:
+        print_json(ledger)
+    else:
+        for table in ledger_tables(stored.curriculum, ledger):
+            if format == "table":
+                print_table(*table)
+            click.echo(
+                {"markdown": markdown, "latex": latex}[format](table) if format != "table" else ""
+            )
+    print_next("audit", run)
+
+
+@click.command("audit")
+@click.argument("run", type=PATH)
+@json_option
+def audit_command(run: Path, as_json: bool) -> None:
+    """Prove a run's ledger by reading every batch again.
+
+    Exits non-zero if the shards, the data digest or a count differs.
+
+    \b
+    Example:
+      lmprep audit run
+    """
+    from lmprep.curriculum.audit import audit
+    from lmprep.tools.ledger_tables import sources_table
+
+    ledger = audit(run)
+    if as_json:
+        print_json(ledger)
+    else:
+        print_table(*sources_table(ledger))
+        click.echo("Audit passed: the shards' hashes, the data digest and the tally all agree.")
+    print_next("report", run, "-o", "report.html")
+
+
+@click.command("trace")
+@click.argument("run", type=PATH)
+@click.option("--step", type=int, help="List the documents in this step.")
+@click.option("--file", metavar="SOURCE/PATH", help="With --row: list the steps that saw it.")
+@click.option("--row", type=click.IntRange(min=0), help="A row of --file, from 0.")
+@json_option
+def trace_command(
+    run: Path, step: int | None, file: str | None, row: int | None, as_json: bool
+) -> None:
+    """Find the documents in a step, or the steps of a document.
+
+    \b
+    Examples:
+      lmprep trace run --step 812
+      lmprep trace run --file web/part-003.parquet --row 1204
+    """
+    from lmprep.curriculum.trace import trace_document, trace_step
+
+    if step is not None and file is None and row is None:
+        result = trace_step(run, step)
+        headers = ["batch row", "file", "row"]
+        rows = [
+            [number, document["file"], str(document["row"])]
+            for number, traced in enumerate(result["rows"])
+            for document in traced["documents"]
+        ]
+        following = ["--file", rows[0][1], "--row", rows[0][2]]
+    elif step is None and file is not None and row is not None:
+        result = trace_document(run, file, row)
+        headers, skipped = ["step", "outcome"], result.get("skipped", [])
+        rows = [[str(s), "skipped" if s in skipped else "trained"] for s in result["steps"]]
+        following = ["--step", rows[0][0] if rows else 1]
+    else:
+        raise click.UsageError("give either --step N, or both --file F and --row R")
+    if as_json:
+        print_json(result)
+    elif rows:
+        print_table(headers, rows)
+    else:
+        note("no step so far has sampled it")
+    print_next("trace", run, *following)

@@ -1,0 +1,93 @@
+"""A ledger as the tables that a paper needs."""
+
+from typing import Any
+
+from lmprep.curriculum.accounts import times_seen, token_balance
+from lmprep.curriculum.curriculum import Curriculum
+from lmprep.errors import LmprepError
+from lmprep.progress import warn
+from lmprep.tools.tables import Table
+
+Ledger = dict[str, Any]
+
+_USUALLY_ZERO = ("too short", "cropped", "appended later")
+
+
+def _with_total(rows: list[list[Any]]) -> list[list[Any]]:
+    if len(rows) < 2:
+        return rows
+    columns = list(zip(*rows, strict=True))[1:]
+    return [*rows, ["(all)", *(sum(c) if all(type(v) is int for v in c) else "" for c in columns)]]
+
+
+def sources_table(ledger: Ledger) -> Table:
+    rows = [
+        [
+            name,
+            seen["sampled_tokens"],
+            seen["skipped_tokens"],
+            seen["sampled_tokens"] - seen["skipped_tokens"],
+            f"{seen['sampled_tokens'] / max(ledger['tokens'], 1):.1%}",
+            f"{seen['epochs']:.4f}",
+            f"{seen['coverage']:.2%}",
+        ]
+        for name, seen in ledger["sources"].items()
+    ]
+    headers = ["source", "sampled", "skipped", "trained", "share", "epochs", "coverage"]
+    return Table(headers, _with_total(rows), f"Tokens after {ledger['steps']:,} steps")
+
+
+def phases_table(ledger: Ledger) -> Table:
+    phases = ledger["phases"]
+    rows = [[name, *(p["windows"].get(name, 0) for p in phases)] for name in ledger["sources"]]
+    steps = ["(steps)", *(f"{p['first_step']:,} to {p['last_step']:,}" for p in phases)]
+    headers = ["source", *(phase["name"] for phase in phases)]
+    return Table(headers, [steps, *_with_total(rows)], "Windows in each phase")
+
+
+def repeats_table(curriculum: Curriculum, ledger: Ledger) -> Table:
+    seen = {name: times_seen(curriculum, ledger, name) for name in ledger["sources"]}
+    counts = sorted({0, 1}.union(*seen.values()))
+    rows = [[name, *(tokens.get(times, 0) for times in counts)] for name, tokens in seen.items()]
+    headers = ["source", *("1 time" if times == 1 else f"{times} times" for times in counts)]
+    return Table(headers, _with_total(rows), "Trainable tokens, by how often they were sampled")
+
+
+def rows_table(counts: dict[str, Any]) -> Table:
+    """From the "sources" of `ingest --json`."""
+    reasons = list(dict.fromkeys(reason for c in counts.values() for reason in c["dropped"]))
+    rows = [
+        [name, c["read"], *(c["dropped"].get(r, 0) for r in reasons), c["kept"], c["repaired"]]
+        for name, c in counts.items()
+    ]
+    headers = ["source", "read", *reasons, "kept", "repaired"]
+    return Table(headers, _with_total(rows), "Input rows: read, dropped by reason, and kept")
+
+
+def balance_tables(curriculum: Curriculum, ledger: Ledger) -> list[Table]:
+    try:
+        balances = {name: token_balance(curriculum, name) for name in ledger["sources"]}
+    except LmprepError as error:  # the rest of the ledger needs only the run
+        warn(f"the balance from rows to tokens is left out: {error}")
+        return []
+    counts = {
+        name: found for name in balances if (found := curriculum.shards_of(name).counts.get(name))
+    }
+    keys = [
+        key
+        for key in next(iter(balances.values()))
+        if key not in _USUALLY_ZERO or any(balance[key] for balance in balances.values())
+    ]
+    rows = [[name, *(balance[key] for key in keys)] for name, balance in balances.items()]
+    tokens = Table(["source", *keys], _with_total(rows), "Tokens in the shards")
+    return [rows_table(counts), tokens] if counts else [tokens]
+
+
+def ledger_tables(curriculum: Curriculum, ledger: Ledger) -> list[Table]:
+    tables = [sources_table(ledger)]
+    if ledger["phases"]:
+        tables.append(phases_table(ledger))
+    if amendments := ledger.get("amendments"):
+        rows = [[change, made["step"]] for made in amendments for change in made["changes"]]
+        tables.append(Table(["change", "after step"], rows, "Amendments"))
+    return [*tables, repeats_table(curriculum, ledger), *balance_tables(curriculum, ledger)]
