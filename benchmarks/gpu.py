@@ -1,9 +1,9 @@
 """Tokens a second and model FLOPs utilisation (MFU) of `gpt` `124m`, beside GPT-2, on one GPU.
 
 Both are compiled and run in bf16 on the same random tokens, which cost what text does. lmprep
-goes through its real trainer with the default optimizer. FLOPs are counted as in the PaLM paper
-and nanoGPT: 6 for each weight of a matrix product and 12 x layers x width x length for attention,
-per token; the optimizer's are left out.
+goes through its real trainer with the default optimizer. A token's FLOPs are counted in the usual
+way: 6 for each weight of a matrix product, and 12 x layers x width x length for attention. The
+optimizer's are left out.
 """
 
 import argparse
@@ -25,7 +25,7 @@ from lmprep.curriculum.run_folder import StoredRun
 from lmprep.curriculum.stream import open_stream
 from lmprep.train.running import train_model
 
-# Dense bf16, from the makers' data sheets. The first name that the device's contains counts.
+# Dense bf16. The first of these that occurs in the device's name counts.
 PEAK_TFLOPS = {
     "H100 PCIe": 756,
     "H100 NVL": 835,
