@@ -22,11 +22,8 @@ Memory = dict[str, Tensor]  # what one block keeps between calls when decoding
 class Mixer(nn.Module):
     def __init__(self, settings: MambaSettings) -> None:
         super().__init__()
-        inner, rank, size = (
-            settings.expand * settings.width,
-            settings.step_rank,
-            settings.state_size,
-        )
+        inner = settings.expand * settings.width
+        rank, size = settings.step_rank, settings.state_size
         self.sizes, self.scan = (rank, size, size), SCANS[settings.scan]
         self.in_proj = nn.Linear(settings.width, 2 * inner, bias=settings.bias)
         self.conv1d = nn.Conv1d(
@@ -89,7 +86,8 @@ class Mamba(LanguageModel):
     def forward(
         self, input_ids: Tensor, target_ids: Tensor, state: list[Tensor] | None = None
     ) -> Output:
-        return head_loss(self._hidden(input_ids), self.embeddings.weight, target_ids, self.z_loss)
+        hidden, head = self._hidden(input_ids), self.embeddings.weight
+        return head_loss(hidden, head, target_ids, self.z_loss, compiled=self.compile_loss)
 
     def logits(self, input_ids: Tensor) -> Tensor:
         return F.linear(self._hidden(input_ids), self.embeddings.weight)

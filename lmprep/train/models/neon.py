@@ -126,7 +126,8 @@ class Neon(LanguageModel):
     def forward(
         self, input_ids: Tensor, target_ids: Tensor, state: list[Tensor] | None = None
     ) -> Output:
-        output = head_loss(self._hidden(input_ids), self.embedding.weight, target_ids, self.z_loss)
+        hidden, head = self._hidden(input_ids), self.embedding.weight
+        output = head_loss(hidden, head, target_ids, self.z_loss, compiled=self.compile_loss)
         taps = self.kernel_width.float()
         output.stats = {"kernel_width": (taps, torch.ones_like(taps))}
         return output

@@ -192,7 +192,7 @@ class SymbolicLight(LanguageModel):
     ) -> Output:
         x, firing = self._hidden(input_ids)
         features, weight = self.head(x)
-        output = head_loss(features, weight, target_ids, self.z_loss)
+        output = head_loss(features, weight, target_ids, self.z_loss, compiled=self.compile_loss)
         real = (target_ids != IGNORE).float()
         silent, count = ((1 - torch.stack(firing)) * real).sum((1, 2)), real.sum()
         names = ["sparsity", *(f"sparsity_block_{n}" for n in range(1, len(firing)))]

@@ -1,5 +1,7 @@
 """Toy models of the four families, in float64 and with noise on every weight."""
 
+import random
+
 import torch
 
 from lmprep.curriculum.families.registry import resolve_model
@@ -26,6 +28,25 @@ TOY = {
     },
 }
 VOCAB = 257
+WORDS = [
+    "the",
+    "of",
+    "a",
+    "model",
+    "reads",
+    "every",
+    "byte",
+    "and",
+    "learns",
+    "which",
+    "is",
+    "next",
+]
+
+
+def texts(count, seed, words=30):
+    chance = random.Random(seed)
+    return [" ".join(chance.choices(WORDS, k=chance.randint(3, words))) + "." for _ in range(count)]
 
 
 def fresh_model(family, *, token_ids=VOCAB, seq_len=256, **keys):
