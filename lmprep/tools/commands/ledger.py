@@ -34,13 +34,13 @@ def ledger_command(run: Path, step: int | None, format: str, as_json: bool) -> N
     ledger = ledger_of(stored, step)
     if as_json:
         print_json(ledger)
+    elif format == "table":
+        for table in ledger_tables(stored.curriculum, ledger):
+            print_table(*table)
+            click.echo()
     else:
         for table in ledger_tables(stored.curriculum, ledger):
-            if format == "table":
-                print_table(*table)
-            click.echo(
-                {"markdown": markdown, "latex": latex}[format](table) if format != "table" else ""
-            )
+            click.echo(markdown(table) if format == "markdown" else latex(table))
     print_next("audit", run)
 
 

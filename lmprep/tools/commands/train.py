@@ -10,7 +10,7 @@ import click
 from lmprep.tools.output import PATH, json_option, print_json, print_next, print_table
 
 
-def _print_summary(result: dict[str, Any]) -> None:
+def print_summary(result: dict[str, Any]) -> None:
     def figure(when: str, source: str, key: str) -> str:
         value = result[when].get(source, {}).get(key)
         return "-" if value is None else f"{value:.4f}"
@@ -31,6 +31,11 @@ def _print_summary(result: dict[str, Any]) -> None:
         ],
         title=f"Dry run passed: {done}; nothing was kept" if result["dry_run"] else done,
     )
+
+
+def exit_if_signalled(result: dict[str, Any]) -> None:
+    if result["stopped_by"] in ("SIGINT", "SIGTERM"):
+        raise SystemExit(128 + signal.Signals[result["stopped_by"]])
 
 
 @click.command("train")
@@ -72,7 +77,7 @@ def train_command(recipe: Path, out: Path | None, as_json: bool, **options: Any)
 
     result = train_model(recipe, out, **options)
     if os.environ.get("RANK", "0") == "0":
-        (print_json if as_json else _print_summary)(result)
+        (print_json if as_json else print_summary)(result)
         if result["steps"] == result["total_steps"] and not result["dry_run"]:
             print_next("ledger", out)
         else:
@@ -85,5 +90,4 @@ def train_command(recipe: Path, out: Path | None, as_json: bool, **options: Any)
                     f"--{k.replace('_', '-')}" for k in ("weights_only", "amend") if options[k]
                 ]
             print_next("train", recipe, "-o", out or "run", *flags)
-    if result["stopped_by"] in ("SIGINT", "SIGTERM"):
-        raise SystemExit(128 + signal.Signals[result["stopped_by"]])
+    exit_if_signalled(result)

@@ -1,0 +1,77 @@
+"""`lmprep run` and `lmprep demo`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from lmprep.progress import printable
+from lmprep.tools.commands.ingest import ingest_command
+from lmprep.tools.commands.train import exit_if_signalled, print_summary
+from lmprep.tools.output import PATH, json_option, print_json, print_next, print_table
+
+_INGEST_PARAMETERS = [p for p in ingest_command.params if p.name not in ("out", "as_json")]
+_DEMO_VOCAB_SIZE = 2048
+_DEMO_TOKENS = "500k"  # about a minute on two CPU cores
+
+
+@click.command("run", params=_INGEST_PARAMETERS)
+@click.option("-o", "--out", type=PATH, required=True, help="The folder for all the stages.")
+@click.option("--tokenizer", type=click.Path(), help="As for `shard`.  [default: train one]")
+@click.option("--vocab-size", metavar="N", help="Of the tokenizer to train.")
+@click.option("--preset", metavar="NAME", help="A ready recipe, as for `init`.")
+@click.option("--max-tokens", metavar="N", help="Train on at most N tokens.  [default: one pass]")
+@click.option(
+    "--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a recipe key."
+)
+@json_option
+def run_command(inputs: tuple[str, ...], out: Path, as_json: bool, **options: Any) -> None:
+    """Ingest, tokenize, shard, plan and train in one go.
+
+    Makes OUT/{corpus,tokenizer,shards,recipe.toml,run}. Run it again to resume.
+
+    \b
+    Example:
+      lmprep run input.txt -o out
+    """
+    from lmprep.tools.pipeline import run
+
+    result = run(inputs, out, **options)
+    (print_json if as_json else print_summary)(result)
+    exit_if_signalled(result)
+    print_next("sample", out / "run", "--prompt", "The")
+
+
+@click.command("demo")
+@click.argument("folder", type=PATH, default="lmprep-demo", metavar="[DIR]")
+@click.option(
+    "--max-tokens", metavar="N", default=_DEMO_TOKENS, show_default=True, help="To train."
+)
+@json_option
+def demo_command(folder: Path, max_tokens: str, as_json: bool) -> None:
+    """Train a small model on Python's own code and docstrings.
+
+    Nothing is downloaded. DIR is lmprep-demo by default.
+
+    \b
+    Example:
+      lmprep demo
+    """
+    from lmprep.tools.demo import write_demo_text
+    from lmprep.tools.ledger_tables import sources_table
+    from lmprep.tools.pipeline import run
+    from lmprep.train.sampling import sample
+
+    inputs = write_demo_text(folder / "text")
+    result = run(inputs, folder, vocab_size=_DEMO_VOCAB_SIZE, max_tokens=max_tokens, dedup="exact")
+    exit_if_signalled(result)
+    text = sample(folder / "run", prompt="Return the", max_tokens=80, top_k=40)["text"]
+    if as_json:
+        print_json(result | {"sample": text})
+    else:
+        ledger = sources_table(result["ledger"])
+        print_table(*ledger._replace(title=f"Ledger: {ledger.title.lower()}"))
+        click.echo()
+        print_summary(result)
+        click.echo(f"\nSample:\n{printable(text)}\n")
+    print_next("report", folder / "run", "-o", folder / "report.html")
