@@ -1,0 +1,177 @@
+"""Bring every group of a corpus up to date: read, drop duplicates, keep something to train on."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import takewhile
+from pathlib import Path
+
+from lmprep.errors import LmprepError
+from lmprep.prep.cleaning import no_usable_record
+from lmprep.prep.corpus import WORK_FOLDER, Counts, Group, Source, read_part
+from lmprep.prep.groups import Reading, Rewriting, destination_of, is_intact
+from lmprep.prep.layout import Slot
+from lmprep.prep.parts import Destination, split_hashes
+from lmprep.prep.survey import Survey
+from lmprep.progress import progress
+from lmprep.tasks import Runner
+
+
+def _group(slot: Slot) -> Group:
+    assert slot.group is not None
+    return slot.group
+
+
+class Builder:
+    def __init__(
+        self, out: Path, sources: dict[str, Source], slots: list[Slot], runner: Runner
+    ) -> None:
+        self.sources = dict(sources)
+        self._out, self._slots, self._runner = out, slots, runner
+        self._survey = Survey(runner, slots)
+
+    def build(self, stored: list[Group]) -> list[Group]:
+        """All the groups, given those that the corpus held before."""
+        self._read([(slot, None) for slot in self._slots if slot.files and not self._limit(slot)])
+        self._read_within_budgets()
+        if any(source.settings.dedup != "none" for source in self.sources.values()):
+            self._reread_after_change(stored)
+            self._check_groups()
+            self._drop_duplicates()
+        else:
+            self._check_groups()
+        for name in self.sources:
+            self._pin_first_document(name)
+        return [_group(slot) for slot in self._slots]
+
+    def _limit(self, slot: Slot) -> int | None:
+        """--max-bytes, which does not apply to the files of --val."""
+        if slot.files and not slot.files[0].held_out:
+            return self.sources[slot.source].max_bytes
+        return None
+
+    def _destination(self, slot: Slot) -> Destination:
+        source = self.sources[slot.source]
+        return destination_of(self._out, slot.source, source, slot.number, slot.files[0].held_out)
+
+    def _read(self, wanted: list[tuple[Slot, int | None]], *, reuse: bool = True) -> None:
+        """Fill each slot, within its budget of text."""
+        self._survey.cover(slot for slot, _ in wanted)
+        readings = (
+            Reading(
+                self._destination(slot),
+                self.sources[slot.source],
+                self._survey.pieces(slot),
+                self._survey.inputs(slot),
+                budget,
+                slot.group if reuse and not slot.is_new else None,
+            )
+            for slot, budget in wanted
+        )
+        results = self._runner.map(Reading.run, readings)
+        with progress("ingest", sum(slot.input_bytes for slot, _ in wanted), "bytes") as advance:
+            for (slot, _), group in zip(wanted, results, strict=True):
+                if group:
+                    slot.group, slot.is_new = group, True
+                advance(slot.input_bytes)
+
+    def _read_within_budgets(self) -> None:
+        """Read in waves until each source's budget is spent, and forget the slots beyond."""
+        queues: dict[str, list[Slot]] = defaultdict(list)
+        for slot in filter(self._limit, self._slots):
+            queues[slot.source].append(slot)
+        plans = [self._waves(queue, self._limit(queue[0]) or 0) for queue in queues.values()]
+        if not plans:
+            return
+        with progress("ingest", None, "bytes") as advance:
+            while wanted := [each for plan in plans for each in next(plan, [])]:
+                self._read(wanted)
+                advance(sum(_group(slot).text_bytes for slot, _ in wanted))
+        self._slots = [slot for slot in self._slots if slot.group]
+
+    @staticmethod
+    def _waves(queue: list[Slot], budget: int) -> Iterator[list[tuple[Slot, int | None]]]:
+        """The slots to read together next. The outcome is that of reading them one by one."""
+        done = 0
+        text_per_byte = float("inf")  # unknown at first, so the first wave is one slot
+        while done < len(queue) and budget:
+            wave, expected = [], 0.0
+            for slot in queue[done:]:
+                expected += (slot.input_bytes + 1) * text_per_byte * 1.5
+                if wave and expected > budget:
+                    break
+                wave.append(slot)
+            yield [(slot, budget) for slot in wave]
+            for slot in wave:
+                group = _group(slot)
+                if group.text_bytes > budget or group.cut_at not in (None, budget):
+                    break  # it was allowed more than was left for it: the next wave reads it again
+                done += 1
+                budget = budget - group.text_bytes if group.cut_at is None else 0
+                if not budget:
+                    break
+            if text := sum(_group(slot).text_bytes for slot in queue[:done]):
+                text_per_byte = text / (1 + sum(slot.input_bytes for slot in queue[:done]))
+        for slot in queue[done:]:
+            slot.group = None
+
+    def _reread_after_change(self, stored: list[Group]) -> None:
+        """Which copy of a document is the first depends on every group before it."""
+        pairs = zip(self._slots, stored, strict=False)
+        unchanged = len(list(takewhile(lambda pair: pair[0].group is pair[1], pairs)))
+        stale = [slot for slot in self._slots[unchanged:] if not slot.is_new]
+        if unnamed := sorted({slot.source for slot in stale if not slot.files}):
+            raise LmprepError(
+                f"an earlier input of {self._out} has changed, so the duplicates in "
+                f"{', '.join(unnamed)} must be found again; name those sources in this command too"
+            )
+        self._read([(slot, _group(slot).cut_at) for slot in stale], reuse=False)
+
+    def _check_groups(self) -> None:
+        """What no single task can see."""
+        ranges: dict[str, list[Slot]] = defaultdict(list)
+        for slot in self._slots:
+            if not slot.files and not is_intact(_group(slot), self._out):
+                raise LmprepError(
+                    f"a part of the source {slot.source!r} in {self._out} is missing or damaged; "
+                    "name that source in this command too, so that it is made again"
+                )
+            if slot.files and slot.span:
+                ranges[slot.files[0].location.shown].append(slot)
+        for shown, slots in ranges.items():
+            counts = Counts.total(_group(slot).counts for slot in slots).tally()
+            if counts["read"] and counts["read"] == counts["missing"] + counts["malformed"]:
+                raise no_usable_record(shown, next(n for s in slots for n in _group(s).notes))
+
+    def _drop_duplicates(self) -> None:
+        from lmprep.prep.duplicates import find_duplicates
+
+        new = [slot for slot in self._slots if slot.is_new]
+        if not new:
+            return
+        work = self._out / WORK_FOLDER
+        stored = [part for s in self._slots if not s.is_new for part in _group(s).parts]
+        near = self.sources[new[0].source].settings.dedup == "near"
+        key, drops = find_duplicates(
+            self._out, stored, [_group(slot).parts for slot in new], self._runner, near=near
+        )
+        rewritings = (
+            Rewriting(self._destination(slot), _group(slot), work, dropped, key)
+            for slot, dropped in zip(new, drops, strict=True)
+        )
+        with progress("writing", sum(_group(s).text_bytes for s in new), "bytes") as advance:
+            for slot, group in zip(new, self._runner.map(Rewriting.run, rewritings), strict=True):
+                slot.group = group
+                advance(group.text_bytes)
+
+    def _pin_first_document(self, name: str) -> None:
+        """If the hash held out all of a source, keep its first document for training."""
+        slots = [s for s in self._slots if s.source == name and s.files and _group(s).parts]
+        slots = [slot for slot in slots if not _group(slot).held_out]
+        if not slots or any(p.split == "train" for slot in slots for p in _group(slot).parts):
+            return
+        first = next(read_part(self._out, _group(slots[0]).parts[0], ["text"]))["text"][:1]
+        pinned = int(split_hashes(first)[0])
+        self.sources[name] = self.sources[name].model_copy(update={"pinned": pinned})
+        rewritings = [Rewriting(self._destination(s), _group(s), self._out) for s in slots]
+        for slot, group in zip(slots, self._runner.map(Rewriting.run, rewritings), strict=True):
+            slot.group = group

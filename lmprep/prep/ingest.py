@@ -1,0 +1,232 @@
+"""`lmprep ingest`: files to a corpus."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from lmprep.errors import LmprepError
+from lmprep.files import StrPath, locked
+from lmprep.manifests import folder_kind
+from lmprep.prep import options
+from lmprep.prep.building import Builder
+from lmprep.prep.corpus import (
+    WORK_FOLDER,
+    CorpusManifest,
+    Dedup,
+    Format,
+    OnError,
+    Settings,
+    Source,
+    TextMode,
+)
+from lmprep.prep.formats import COLUMNAR
+from lmprep.prep.layout import Slot, lay_out
+from lmprep.prep.parts import remove_unlisted
+from lmprep.prep.readers.base import InputFile
+from lmprep.prep.readers.registry import choose_text_fields
+from lmprep.prep.sources import Inputs, find_inputs
+from lmprep.progress import note, warn
+from lmprep.tasks import Engine, task_runner
+from lmprep.units import parse_bytes
+
+_SHOWN = 20  # lines of each kind of notice
+_WORTH_PROCESSES_BYTES = 16 << 20
+
+
+def ingest(
+    inputs: StrPath | Sequence[StrPath],
+    out: StrPath,
+    *,
+    text_field: str | Sequence[str] = (),
+    text_mode: TextMode = "file",
+    separator: str | None = None,
+    format: Format | None = None,
+    encoding: str | Sequence[str] = (),
+    val: StrPath | Sequence[StrPath] = (),
+    val_fraction: float = 0.01,
+    min_chars: int = 0,
+    dedup: Dedup = "none",
+    exclude: StrPath | Sequence[StrPath] = (),
+    on_error: OnError = "fail",
+    max_bytes: int | str | None = None,
+    workers: int | None = None,
+    engine: Engine = "local",
+) -> dict[str, Any]:
+    """Read files, folders, globs or URLs, each given as "[NAME=]PATH", into the corpus `out`.
+
+    The options are the flags of `lmprep ingest`. A second call keeps what is finished, redoes what
+    has changed and appends what is new. Returns, for the whole corpus,
+    `{"sources": {NAME: {"read", "kept", "repaired", "dropped": {REASON: n}}}, "passed_over": []}`.
+    """
+    options.check_choice("--text-mode", text_mode, TextMode)
+    options.check_choice("--dedup", dedup, Dedup)
+    options.check_choice("--on-error", on_error, OnError)
+    if format is not None:
+        options.check_choice("--format", format, Format)
+    budget = None if max_bytes is None else parse_bytes(max_bytes)
+    _check_values(options.as_list(inputs), val_fraction, min_chars, budget, text_mode, separator)
+    folder = Path(out).absolute()
+    if folder_kind(folder):
+        CorpusManifest.read(folder, quiet=True)  # refuses a folder of another kind, untouched
+    found = find_inputs(*map(options.as_list, (inputs, val, exclude)), out=folder, format=format)
+    fields = options.text_fields_by_source(options.as_list(text_field), found.files)
+    encodings = options.by_source("--encoding", options.as_list(encoding), found.files)
+    settings = {
+        name: Settings(
+            text_fields=fields[name],
+            text_mode=text_mode,
+            separator=separator,
+            encoding=options.check_encoding(encodings[name][-1]) if encodings[name] else None,
+            min_chars=min_chars,
+            val_fraction=0 if any(file.held_out for file in files.values()) else val_fraction,
+            dedup=dedup,
+            exclude=None,
+        )
+        for name, files in found.files.items()
+    }
+    sources = {
+        name: Source(
+            settings=each, on_error=on_error, max_bytes=budget, found_in=found.found_in.get(name)
+        )
+        for name, each in settings.items()
+    }
+    _list_passed_over(found.passed_over)
+    with locked(folder):
+        manifest = _update(folder, found, sources, workers, engine)
+    binaries = [label for group in manifest.groups for label in group.binaries]
+    _list_passed_over(binaries)
+    _report(manifest)
+    return {"sources": manifest.counts(), "passed_over": found.passed_over + binaries}
+
+
+def _check_values(
+    inputs: list[str],
+    val_fraction: float,
+    min_chars: int,
+    max_bytes: int | None,
+    text_mode: TextMode,
+    separator: str | None,
+) -> None:
+    if not inputs:
+        raise LmprepError("name at least one input: a file, a folder, a glob or a URL")
+    if not 0 <= val_fraction < 1:
+        raise LmprepError(f"--val-fraction must be at least 0 and below 1, not {val_fraction}")
+    if min_chars < 0:
+        raise LmprepError(f"--min-chars must be at least 0, not {min_chars}")
+    if max_bytes == 0:
+        raise LmprepError("--max-bytes must be above 0; leave it out to read everything")
+    if separator is not None and (text_mode != "separator" or not separator):
+        raise LmprepError("--separator takes some text, and needs --text-mode separator")
+
+
+def _update(
+    folder: Path, found: Inputs, sources: dict[str, Source], workers: int | None, engine: Engine
+) -> CorpusManifest:
+    """The old manifest and its parts stay whole until the new one replaces it."""
+    empty = CorpusManifest(sources={}, groups=[])
+    old = CorpusManifest.read(folder, quiet=True) if folder_kind(folder) else empty
+    exclude = None
+    if found.excluded:
+        from lmprep.prep.exclusion import save_exclusions
+
+        settings = next(iter(sources.values())).settings
+        exclude = save_exclusions(found.excluded, settings, folder / WORK_FOLDER)
+    sources = {
+        name: _complete(source, _in_stored_order(found.files[name], old), old, name, exclude)
+        for name, source in sources.items()
+    }
+    sources |= _unnamed_sources(folder, old, found, sources)
+    stored = [group for group in old.groups if group.source in sources]
+    slots = lay_out(stored, found.files, {name: each.settings for name, each in sources.items()})
+    with task_runner(workers, engine, threads=_threads_suffice(slots)) as runner:
+        builder = Builder(folder, sources, slots, runner)
+        groups = builder.build(old.groups)
+    manifest = CorpusManifest(sources=dict(sorted(builder.sources.items())), groups=groups)
+    _require_documents(manifest)
+    if manifest != old:
+        manifest.write(folder)
+    remove_unlisted(folder, manifest.parts, old.parts)
+    shutil.rmtree(folder / WORK_FOLDER, ignore_errors=True)
+    return manifest
+
+
+def _in_stored_order(files: dict[str, InputFile], old: CorpusManifest) -> list[InputFile]:
+    stored = [each.file for group in old.groups for each in group.inputs if each.file in files]
+    return [files[label] for label in dict.fromkeys([*stored, *files])]
+
+
+def _complete(
+    source: Source, files: list[InputFile], old: CorpusManifest, name: str, exclude: str | None
+) -> Source:
+    """`source` with what only its files and the stored corpus can tell."""
+    fields = choose_text_fields(files, source.settings)
+    settings = source.settings.model_copy(update={"text_fields": fields, "exclude": exclude})
+    before = old.sources.get(name)
+    same_split = before and before.settings.val_fraction == settings.val_fraction
+    pinned = before.pinned if before and same_split else None
+    return source.model_copy(update={"settings": settings, "pinned": pinned})
+
+
+def _unnamed_sources(
+    folder: Path, old: CorpusManifest, found: Inputs, named: dict[str, Source]
+) -> dict[str, Source]:
+    """The stored sources that stay although this command doesn't name them."""
+    unnamed = {
+        name: source
+        for name, source in old.sources.items()
+        if name not in named and source.found_in not in found.bare_folders
+    }
+    dedup = next(iter(named.values())).settings.dedup
+    for name, source in unnamed.items():
+        if source.settings.dedup != dedup:
+            raise LmprepError(
+                f"{folder} holds the source {name!r}, made with --dedup {source.settings.dedup}; "
+                "pass the same, or name that source too so that it is read again"
+            )
+    if unnamed:
+        note(f"Keeping the stored sources that this command doesn't name: {', '.join(unnamed)}")
+    gone = {
+        each.file: None
+        for group in old.groups
+        for each in group.inputs
+        if group.source not in unnamed and each.file not in found.files.get(group.source, ())
+    }
+    if gone:
+        warn(f"no longer among the inputs, so dropped from the corpus: {_some(list(gone))}")
+    return unnamed
+
+
+def _threads_suffice(slots: list[Slot]) -> bool:
+    """Arrow reads without the GIL; and a little other work is done before processes could start."""
+    other = [slot for slot in slots if any(file.format not in COLUMNAR for file in slot.files)]
+    return len(other) < 2 or sum(slot.input_bytes for slot in other) < _WORTH_PROCESSES_BYTES
+
+
+def _require_documents(manifest: CorpusManifest) -> None:
+    if manifest.parts:
+        return
+    _report(manifest)
+    fix = "check the paths, --text-field and --min-chars"
+    if any(group.cut_at is not None for group in manifest.groups):
+        fix = "the first is larger than --max-bytes: raise that, or pass another --text-mode"
+    raise LmprepError(f"the inputs hold no document to keep; {fix}")
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - _SHOWN:,} more" if len(names) > _SHOWN else ""
+    return ", ".join(names[:_SHOWN]) + more
+
+
+def _list_passed_over(paths: list[str]) -> None:
+    if paths:
+        note(f"Passed over (no documents; name a file to read it anyway): {_some(paths)}")
+
+
+def _report(manifest: CorpusManifest) -> None:
+    for line in [line for group in manifest.groups for line in group.notes][:_SHOWN]:
+        warn(line)
+    for name, counts in manifest.counts().items():
+        if not counts["kept"]:
+            dropped = ", ".join(f"{n:,} {reason}" for reason, n in counts["dropped"].items())
+            warn(f"the source {name!r} has no documents ({dropped or 'no records'})")

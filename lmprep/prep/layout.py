@@ -1,0 +1,94 @@
+"""Share the inputs out into groups. The layout depends on names and sizes, never on workers."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+from lmprep.prep.corpus import Group, Settings
+from lmprep.prep.formats import COLUMNAR, Name
+from lmprep.prep.readers.base import InputFile
+from lmprep.prep.readers.registry import can_split
+
+GROUP_BYTES = 64 << 20  # of text, roughly
+_EXPANSION = 3  # of compressed text
+_LOCAL_OPEN_BYTES, _REMOTE_OPEN_BYTES = 2 << 10, 256 << 10  # what opening a file is worth
+
+
+@dataclass
+class Slot:
+    """A group to be. `group` starts as what the corpus holds for it, if anything."""
+
+    source: str
+    files: list[InputFile]  # none for a stored source that this command doesn't name
+    span: tuple[int, int] | None
+    group: Group | None = None
+    number: int = 0  # within its source
+    is_new: bool = False  # `group` was made by this command
+
+    @property
+    def input_bytes(self) -> int:
+        if self.span:
+            return self.span[1] - self.span[0]
+        return sum(file.location.size or 0 for file in self.files)
+
+
+def _expansion(file: InputFile) -> int:
+    return _EXPANSION if file.format in COLUMNAR or Name.of(file.label).compression else 1
+
+
+def _weight(file: InputFile) -> int:
+    size = GROUP_BYTES if file.location.size is None else file.location.size * _expansion(file)
+    return size + (_LOCAL_OPEN_BYTES if file.location.is_local else _REMOTE_OPEN_BYTES)
+
+
+def _bundle(source: str, files: Iterable[InputFile], settings: Settings) -> Iterator[Slot]:
+    bundle: list[InputFile] = []
+    weight = 0
+    for file in files:
+        if bundle and (weight + _weight(file) > GROUP_BYTES or file.held_out != bundle[0].held_out):
+            yield Slot(source, bundle, None)
+            bundle, weight = [], 0
+        size, step = file.location.size or 0, GROUP_BYTES // _expansion(file)
+        if size > step and can_split(file, settings):
+            count = -(-size // step)
+            for number in range(count):
+                yield Slot(source, [file], (size * number // count, size * (number + 1) // count))
+        else:
+            bundle.append(file)
+            weight += _weight(file)
+    if bundle:
+        yield Slot(source, bundle, None)
+
+
+def lay_out(
+    stored: list[Group],
+    files: Mapping[str, Mapping[str, InputFile]],
+    settings: Mapping[str, Settings],
+) -> list[Slot]:
+    """Stored inputs keep their places, and new ones follow by source and path."""
+    slots: list[Slot] = []
+    placed: set[str] = set()
+    for group in stored:
+        if group.source not in files:
+            slots.append(Slot(group.source, [], group.span, group))
+            continue
+        labels = [each.file for each in group.inputs]
+        present = files[group.source]
+        fresh = [present[label] for label in labels if label in present and label not in placed]
+        placed.update(labels)
+        slots += _bundle(group.source, fresh, settings[group.source])
+    for source, present in files.items():
+        fresh = [file for label, file in present.items() if label not in placed]
+        slots += _bundle(source, fresh, settings[source])
+    _match_stored(slots, stored)
+    return slots
+
+
+def _match_stored(slots: list[Slot], stored: list[Group]) -> None:
+    by_inputs = {(tuple(each.file for each in g.inputs), g.span): g for g in stored}
+    numbers: Counter[str] = Counter()
+    for slot in slots:
+        slot.number = numbers[slot.source]
+        numbers[slot.source] += 1
+        if slot.files:
+            slot.group = by_inputs.get((tuple(file.label for file in slot.files), slot.span))

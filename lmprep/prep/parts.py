@@ -1,0 +1,164 @@
+"""Writing parts: the held-out split, and Parquet files that are named after their contents."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+
+from lmprep.files import hash_file, new_hash, write_atomic
+from lmprep.manifests import FileRecord
+from lmprep.prep.corpus import Part, Split
+
+SCHEMA = pa.schema([("text", pa.large_string()), ("file", pa.string()), ("row", pa.int64())])
+ROW_GROUP_BYTES = 4 << 20
+PART_ROW_GROUPS = 24
+_DOCUMENT_OVERHEAD = 256  # bytes added to each text, so that a part's documents are bounded too
+_PART_NAME = re.compile(r"\d{5,}-\d{3,}-([0-9a-f]{16})\.parquet")
+
+
+def text_buffers(texts: pa.Array) -> tuple[np.ndarray, memoryview]:
+    """The len + 1 offsets of a large_string array, and the bytes that they index."""
+    _, offsets, data = texts.buffers()
+    bounds = np.frombuffer(offsets, np.int64, len(texts) + 1, texts.offset * 8)
+    return bounds, memoryview(data or b"")
+
+
+def each_text(texts: pa.Array) -> Iterator[memoryview]:
+    bounds, data = text_buffers(texts)
+    return (data[start:stop] for start, stop in pairwise(bounds.tolist()))
+
+
+def split_hashes(texts: pa.Array) -> np.ndarray:
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, each_text(texts)), np.uint64, len(texts))
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where the documents of one group go."""
+
+    folder: Path
+    source: str
+    number: int  # of the group within its source
+    val_fraction: float  # 1 for the files of --val
+    pinned: int | None = None
+    temporary: bool = False  # to be read once more, by dedup: keeps every column, and is quick
+
+    def held_out(self, texts: pa.Array) -> np.ndarray:
+        if self.val_fraction in (0, 1):
+            return np.full(len(texts), self.val_fraction == 1)
+        hashes = split_hashes(texts)
+        chosen = hashes < np.uint64(int(self.val_fraction * 2**64))
+        return chosen if self.pinned is None else chosen & (hashes != np.uint64(self.pinned))
+
+
+class _SplitWriter:
+    """Cuts row groups and parts by size alone, so the bytes don't depend on the batching."""
+
+    def __init__(self, destination: Destination, split: Split) -> None:
+        self._destination, self._split = destination, split
+        self._waiting: list[pa.RecordBatch] = []
+        self._waiting_bytes = 0
+        self._writer: pq.ParquetWriter | None = None
+        self.parts: list[Part] = []
+
+    def add(self, batch: pa.RecordBatch) -> None:
+        sizes = np.diff(text_buffers(batch["text"])[0]) + _DOCUMENT_OVERHEAD
+        while len(sizes):
+            totals = self._waiting_bytes + np.cumsum(sizes)
+            taken = min(int(np.searchsorted(totals, ROW_GROUP_BYTES)) + 1, len(sizes))
+            self._waiting.append(batch.slice(0, taken))
+            self._waiting_bytes = int(totals[taken - 1])
+            batch, sizes = batch.slice(taken), sizes[taken:]
+            if self._waiting_bytes >= ROW_GROUP_BYTES:
+                self._write_row_group()
+
+    def finish(self) -> list[Part]:
+        if self._waiting:
+            self._write_row_group()
+        if self._writer:
+            self._close_part(self._writer)
+        return self.parts
+
+    def _open_part(self, schema: pa.Schema) -> pq.ParquetWriter:
+        self._sink = pa.BufferOutputStream()
+        self._documents = self._text_bytes = 0
+        temporary = self._destination.temporary
+        return pq.ParquetWriter(
+            self._sink,
+            schema,
+            compression="snappy" if temporary else "zstd",
+            compression_level=None if temporary else 1,
+            use_dictionary=["file"],
+            write_statistics=False,
+            write_page_checksum=True,
+        )
+
+    def _write_row_group(self) -> None:
+        several = len(self._waiting) > 1
+        batch = pa.concat_batches(self._waiting) if several else self._waiting[0]
+        self._writer = self._writer or self._open_part(batch.schema)
+        self._writer.write_batch(batch)
+        self._documents += len(batch)
+        self._text_bytes += self._waiting_bytes - len(batch) * _DOCUMENT_OVERHEAD
+        self._waiting, self._waiting_bytes = [], 0
+        size = self._text_bytes + self._documents * _DOCUMENT_OVERHEAD
+        if size >= PART_ROW_GROUPS * ROW_GROUP_BYTES:
+            self._close_part(self._writer)
+
+    def _close_part(self, writer: pq.ParquetWriter) -> None:
+        writer.close()
+        self._writer = None
+        content, digest = self._sink.getvalue().to_pybytes(), new_hash()
+        digest.update(content)
+        where = self._destination
+        folder = re.sub(r"[^\w-]", "_", where.source)[:40].strip("_") or "source"
+        name = f"{where.number:05}-{len(self.parts):03}-{digest.hexdigest()[:16]}.parquet"
+        path = f"{self._split}/{folder}/{name}"
+        file = FileRecord(path=path, size=len(content), hash=digest.hexdigest())
+        if file.fault(where.folder):
+            write_atomic(where.folder / path, content)
+        self.parts.append(
+            Part(
+                source=where.source,
+                split=self._split,
+                file=file,
+                documents=self._documents,
+                text_bytes=self._text_bytes,
+            )
+        )
+
+
+def write_parts(batches: Iterable[pa.RecordBatch], destination: Destination) -> list[Part]:
+    train, val = _SplitWriter(destination, "train"), _SplitWriter(destination, "val")
+    for batch in filter(len, batches):
+        batch = batch if destination.temporary else batch.select(SCHEMA.names)
+        held_out = destination.held_out(batch["text"])
+        if held_out.any():
+            val.add(batch.filter(held_out))
+            batch = batch.filter(~held_out)
+        if len(batch):
+            train.add(batch)
+    return train.finish() + val.finish()
+
+
+def remove_unlisted(folder: Path, keep: Iterable[Part], known: Iterable[Part]) -> None:
+    """Delete the parts that `keep` doesn't list: those `known`, and those of killed runs.
+
+    A file whose name holds the hash of its own contents can only be ours.
+    """
+    wanted = {folder / part.file.path for part in keep}
+    ours = {folder / part.file.path for part in known}
+    for split in folder / "train", folder / "val":
+        for path in sorted(set(split.glob("*/*.parquet")) - wanted):
+            named = _PART_NAME.fullmatch(path.name)
+            if named and (path in ours or hash_file(path).startswith(named[1])):
+                path.unlink()
+                for emptied in path.parent, split:
+                    if not any(emptied.iterdir()):
+                        emptied.rmdir()

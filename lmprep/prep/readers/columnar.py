@@ -1,0 +1,168 @@
+"""Parquet, and Arrow in both its file (Feather) and stream (saved Hugging Face) forms."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from lmprep.errors import LmprepError
+from lmprep.prep.corpus import Settings
+from lmprep.prep.fields import Fault, TextFields, no_such_field, top_name
+from lmprep.prep.readers.base import Piece, Records
+from lmprep.prep.streams import BLOCK_BYTES, compression_of, read_blocks
+
+_BATCH_BYTES = 4 << 20
+_MAX_BATCH_ROWS = 16_384
+_STRINGS = (pa.string(), pa.large_string(), pa.string_view())
+_TEXT_TYPES = (*_STRINGS, pa.binary(), pa.large_binary(), pa.binary_view(), pa.null())
+
+
+@contextmanager
+def _opened(piece: Piece) -> Iterator[BinaryIO]:
+    """A file that can seek. Errors from Arrow, which name no file, get its name."""
+    location = piece.file.location
+    with ExitStack() as stack:
+        file = stack.enter_context(location.open())
+        start = file.read(64)
+        if start.startswith(b"version https://git-lfs"):
+            raise LmprepError(f"{piece.shown} is a Git LFS pointer; run `git lfs pull` to fetch it")
+        if compression_of(start):
+            file = stack.enter_context(tempfile.TemporaryFile())
+            file.writelines(read_blocks(location))
+        elif location.is_local:
+            file = stack.enter_context(pa.OSFile(location.address))  # reads without the GIL
+        file.seek(0)
+        try:
+            yield file
+        except (pa.ArrowException, OSError) as error:
+            raise LmprepError(
+                f"{piece.shown} is truncated, damaged or not {piece.file.format.title()} "
+                f"({str(error).strip()}); fetch it again"
+            ) from None
+
+
+def _open_parquet(file: BinaryIO) -> pq.ParquetFile:
+    return pq.ParquetFile(
+        file, pre_buffer=False, buffer_size=BLOCK_BYTES, page_checksum_verification=True
+    )
+
+
+def _open_arrow(file: BinaryIO) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+    is_stream = file.read(6) != b"ARROW1"
+    file.seek(0)
+    options = pa.ipc.IpcReadOptions(use_threads=False)
+    if is_stream:
+        stream = pa.ipc.open_stream(file, options=options)
+        return stream.schema, iter(stream)
+    reader = pa.ipc.open_file(file, options=options)
+    return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+
+
+def field_names(piece: Piece, settings: Settings) -> list[str] | None:
+    with _opened(piece) as file:
+        if piece.file.format == "parquet":
+            return _open_parquet(file).schema_arrow.names or None
+        return _open_arrow(file)[0].names or None
+
+
+def _columns(piece: Piece, schema: pa.Schema, paths: list[str]) -> list[str]:
+    columns = []
+    for path in paths or schema.names:
+        if (name := top_name(path, schema.names)) is None:
+            raise no_such_field(piece.shown, path, schema.names)
+        if schema.names.count(name) > 1:
+            raise LmprepError(f"{piece.shown} has several columns named {name!r}; rename them")
+        columns.append(name)
+    return list(dict.fromkeys(columns))
+
+
+def _parquet_batches(
+    piece: Piece, file: BinaryIO, paths: list[str]
+) -> Iterator[tuple[int, pa.RecordBatch]]:
+    parquet = _open_parquet(file)
+    if not parquet.schema_arrow.names:
+        return
+    columns = _columns(piece, parquet.schema_arrow, paths)
+    start, stop = piece.span or (0, float("inf"))
+    next_row = 0
+    for number in range(parquet.num_row_groups):
+        group = parquet.metadata.row_group(number)
+        row, next_row = next_row, next_row + group.num_rows
+        if not group.num_rows or not start <= group.column(0).data_page_offset < stop:
+            continue
+        rows = _batch_rows(group, columns)
+        for batch in parquet.iter_batches(rows, [number], columns, use_threads=False):
+            yield row, batch
+            row += len(batch)
+
+
+def _batch_rows(group: pq.RowGroupMetaData, columns: list[str]) -> int:
+    """How many rows make a batch of bounded size."""
+    chunks = (group.column(number) for number in range(group.num_columns))
+    used = [chunk for chunk in chunks if top_name(chunk.path_in_schema, columns)]
+    row_bytes = sum(chunk.total_uncompressed_size for chunk in used) / group.num_rows
+    # With a dictionary, a few bytes a row may stand for copies of a long text.
+    limit = 256 if row_bytes < 8 else 1024 if row_bytes > 256 else _MAX_BATCH_ROWS
+    return max(1, min(limit, int(_BATCH_BYTES / max(row_bytes, 1))))
+
+
+def _arrow_batches(
+    piece: Piece, file: BinaryIO, paths: list[str]
+) -> Iterator[tuple[int, pa.RecordBatch]]:
+    schema, batches = _open_arrow(file)
+    columns, row = _columns(piece, schema, paths), 0
+    for whole in batches:
+        batch = whole.select(columns)
+        for column in batch.columns:  # Arrow trusts stored offsets, and would crash on bad ones
+            column.view(_as_binary(column.type)).validate(full=True)
+        rows = max(1, min(_MAX_BATCH_ROWS, _BATCH_BYTES * len(batch) // max(batch.nbytes, 1)))
+        for start in range(0, len(batch), rows):
+            yield row + start, batch.slice(start, rows)
+        row += len(batch)
+
+
+def _as_binary(type: pa.DataType) -> pa.DataType:
+    """`type` with bytes in place of strings, which need not be valid UTF-8."""
+    if type in _STRINGS:
+        return _TEXT_TYPES[_STRINGS.index(type) + len(_STRINGS)]
+    if pa.types.is_struct(type):
+        return pa.struct([field.with_type(_as_binary(field.type)) for field in type])
+    if pa.types.is_dictionary(type):
+        return pa.dictionary(type.index_type, _as_binary(type.value_type))
+    if pa.types.is_map(type):
+        return pa.map_(type.key_type, _as_binary(type.item_type))
+    if pa.types.is_list(type) or pa.types.is_large_list(type):
+        make = pa.list_ if pa.types.is_list(type) else pa.large_list
+        return make(type.value_field.with_type(_as_binary(type.value_type)))
+    return type
+
+
+def _python_records(batch: pa.RecordBatch) -> list[dict[str, Any]]:
+    try:
+        return list(batch.to_pylist(maps_as_pydicts="lossy"))
+    except UnicodeDecodeError:
+        columns = [column.view(_as_binary(column.type)) for column in batch.columns]
+        return list(pa.record_batch(columns, batch.schema.names).to_pylist(maps_as_pydicts="lossy"))
+
+
+def _records(row: int, batch: pa.RecordBatch, fields: TextFields) -> Records:
+    if fields.paths == batch.schema.names[:1]:
+        column = batch.column(0)
+        if pa.types.is_dictionary(column.type):
+            column = column.dictionary.cast(pa.large_binary()).take(column.indices)
+        if column.type in _TEXT_TYPES:
+            return Records(row, column.cast(pa.large_binary()), column.nbytes)
+    texts = map(fields.text_of, _python_records(batch))
+    placed = [t.at(f"row {n}") if isinstance(t, Fault) else t for n, t in enumerate(texts, row)]
+    return Records(row, placed, batch.nbytes)
+
+
+def read(piece: Piece, settings: Settings) -> Iterator[Records]:
+    fields = TextFields(settings.text_fields)
+    batches = _parquet_batches if piece.file.format == "parquet" else _arrow_batches
+    with _opened(piece) as file:
+        for row, batch in batches(piece, file, fields.paths):
+            yield _records(row, batch, fields)

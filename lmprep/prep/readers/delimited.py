@@ -1,0 +1,193 @@
+"""CSV and TSV as spreadsheets save them. Every cell is text: nothing is converted."""
+
+import csv
+import io
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+
+from lmprep.errors import LmprepError
+from lmprep.prep import decoding
+from lmprep.prep.corpus import Settings
+from lmprep.prep.fields import Fault, TextFields, Value, detect_fields, no_such_field
+from lmprep.prep.readers.base import Piece, Records, utf8_blocks
+from lmprep.prep.streams import BLOCK_BYTES
+
+_HEADER_SEARCH_ROWS = 30
+
+
+@dataclass(frozen=True)
+class _Header:
+    cells: list[str]
+    lines: int  # that it and the titles above it take
+    delimiter: str
+
+    @property
+    def names(self) -> list[str]:
+        return [cell.strip() for cell in self.cells]
+
+    @property
+    def spaced(self) -> bool:
+        """Typed with a space after each delimiter."""
+        return len(self.cells) > 1 and all(cell.startswith(" ") for cell in self.cells[1:])
+
+
+def _filled(row: Iterable[str]) -> int:
+    return sum(bool(cell.strip()) for cell in row)
+
+
+def _positions(names: list[str], field: str) -> list[int]:
+    exact = [number for number, name in enumerate(names) if name == field.strip()]
+    return exact or [n for n, name in enumerate(names) if name.lower() == field.strip().lower()]
+
+
+def _candidates(head: str, delimiter: str) -> Iterator[_Header]:
+    """The rows that could be the header: above it come only narrower titles, or a blank row."""
+    reader = csv.reader(io.StringIO(head, newline=""), delimiter=delimiter)
+    widest, after_blank = 0, False
+    for row in islice(reader, _HEADER_SEARCH_ROWS):
+        filled = _filled(row)
+        if filled > widest or (filled and after_blank and widest <= 2):
+            cells = [cell.replace('"', "") if cell.startswith(' "') else cell for cell in row]
+            yield _Header(cells, reader.line_num, delimiter)
+        is_hint = len(row) <= 2 and delimiter.join(row).lower().startswith("sep=")
+        widest, after_blank = max(widest, 0 if is_hint else filled), not filled
+
+
+def _find_header(head: str, piece: Piece, fields: list[str]) -> _Header | None:
+    delimiters = "\t,;|" if piece.file.format == "tsv" else ",;\t|"
+    if head[:4].lower() == "sep=" and head[5:6] in ("\r", "\n") and head[4] in delimiters:
+        delimiters = head[4]
+    csv.field_size_limit(max(csv.field_size_limit(), decoding.MAX_DOCUMENT_BYTES))
+    headers = [header for delimiter in delimiters for header in _candidates(head, delimiter)]
+
+    def has_text(header: _Header) -> bool:
+        if fields:
+            return all(_positions(header.names, field) for field in fields)
+        return detect_fields(header.names) is not None
+
+    if matching := list(filter(has_text, headers)):
+        return min(matching, key=lambda header: (_filled(header.cells) < 2, header.lines))
+    return min(headers, key=lambda h: (_filled(h.cells) < 2, h.lines), default=None)
+
+
+def _open(piece: Piece, settings: Settings) -> tuple[str, Iterator[str]]:
+    """The start of the file, and all its lines."""
+    blocks = utf8_blocks(piece, settings, by_lines=True)
+    head = next(blocks)
+    lines = (
+        line.decode(errors=decoding.MARK_BAD) + "\n"
+        for block in decoding.whole_lines(chain([head], blocks), piece.shown)
+        for line in block
+    )
+    return head.decode(errors=decoding.MARK_BAD), lines
+
+
+def field_names(piece: Piece, settings: Settings) -> list[str] | None:
+    header = _find_header(_open(piece, settings)[0], piece, settings.text_fields)
+    return header.names if header else None
+
+
+def _is_unquoted(head: str, header: _Header) -> bool:
+    """Many programs write TSV with no quoting, so that a cell may start with a lone quote mark."""
+    lines = head.split("\n")[header.lines : -1 if len(head) >= BLOCK_BYTES // 4 else None]
+    tabs = {line.count("\t") for line in lines if line.strip()}
+    if header.delimiter != "\t" or tabs != {len(header.cells) - 1}:
+        return False
+    reader = csv.reader(lines, delimiter="\t", strict=True)
+    try:
+        rows = sum(1 for _ in reader)
+    except csv.Error:
+        return True
+    return rows < len(lines) and len(header.cells) > 1
+
+
+def _rows(
+    piece: Piece, head: str, lines: Iterator[str], header: _Header
+) -> Iterator[tuple[int, list[str] | Fault]]:
+    """The rows below the header, each with the line that it starts on."""
+    reader = csv.reader(
+        islice(lines, header.lines, None),
+        delimiter=header.delimiter,
+        quoting=csv.QUOTE_NONE if _is_unquoted(head, header) else csv.QUOTE_MINIMAL,
+        skipinitialspace=header.spaced,
+        strict=True,
+    )
+    while True:
+        line = header.lines + reader.line_num + 1
+        try:
+            yield line, next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise decoding.too_large(
+                    f"{piece.shown}, line {line},", "check its quotes"
+                ) from None
+            if header.lines + reader.line_num > line:
+                raise LmprepError(
+                    f"{piece.shown}, line {line}: a quote opened here is not closed properly, so "
+                    'the rows after it cannot be told apart; close it, and write " as "" in a cell'
+                ) from None
+            problem = "a bare CR in a cell" if "new-line" in str(error) else "a misplaced quote"
+            yield line, Fault("malformed", f'{problem}; quote the cell, and write " as "" in it')
+
+
+def _columns(piece: Piece, header: _Header, fields: list[str]) -> dict[str, int]:
+    if not fields:
+        return {str(number): number for number in range(len(header.cells))}
+    columns = {}
+    for field in fields:
+        if not (positions := _positions(header.names, field)):
+            raise no_such_field(piece.shown, field, header.names)
+        if len(positions) > 1:
+            raise LmprepError(f"{piece.shown} has several columns named {field!r}; rename them")
+        columns[field] = positions[0]
+    return columns
+
+
+def _is_record(row: list[str], header: _Header) -> bool:
+    """Blank rows are not records, nor is the header where joined files repeat it."""
+    if len(header.cells) == 1 and len(row) == 1:
+        return row != ["\x1a"]
+    return (
+        bool("".join(row).strip(" \t\x1a"))
+        and [
+            row[0].lstrip("\ufeff"),
+            *row[1:],
+        ]
+        != header.cells
+    )
+
+
+def read(piece: Piece, settings: Settings) -> Iterator[Records]:
+    head, lines = _open(piece, settings)
+    if (header := _find_header(head, piece, settings.text_fields)) is None:
+        return
+    columns, fields = (
+        _columns(piece, header, settings.text_fields),
+        TextFields(settings.text_fields),
+    )
+    width = max(number for number, name in enumerate(header.names, 1) if name)
+    only = next(iter(columns.values())) if len(fields.paths) == 1 else None
+    texts: list[Value] = []
+    first_row = size = 0
+    for line, row in _rows(piece, head, lines, header):
+        if isinstance(row, Fault):
+            texts.append(row.at(f"line {line}"))
+        elif not _is_record(row, header):
+            continue
+        elif len(row) < width or any(row[width:]):
+            detail = f"{len(row)} fields, but the header has {width}"
+            hint = f"; quote cells that hold {header.delimiter!r} or a line end"
+            texts.append(Fault("malformed", detail + hint, f"line {line}"))
+        else:
+            if only is None:
+                texts.append(fields.text_of({k: row[n] for k, n in columns.items() if n < width}))
+            else:
+                texts.append(row[only])
+            size += sum(map(len, row))
+        if size + 64 * len(texts) >= BLOCK_BYTES:
+            yield Records(first_row, texts, size)
+            first_row, texts, size = first_row + len(texts), [], 0
+    yield Records(first_row, texts, size)

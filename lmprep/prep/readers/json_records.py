@@ -1,0 +1,216 @@
+"""JSON Lines, JSON arrays and runs of indented objects, told apart by their contents."""
+
+import codecs
+import json
+import re
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+import orjson
+
+from lmprep.errors import LmprepError
+from lmprep.prep import decoding
+from lmprep.prep.corpus import Settings
+from lmprep.prep.fields import Fault, TextFields, Value, describe, no_such_field
+from lmprep.prep.readers.base import SAMPLE_RECORDS, Piece, Records, utf8_blocks
+
+MAX_NESTING = 500  # always read; the parsers give up somewhere between this and 1,024 levels
+BLANK = b" \t\r\x1a"  # a line of only these is no record; 1A ends some DOS files
+
+_TOO_DEEP = f"nested deeper than the limit of {MAX_NESTING} levels"
+_SPACE = re.compile(r"[ \t\r\n\x1a\ufeff]*")
+_DECODER = json.JSONDecoder(parse_int=float)  # int() refuses very long numbers
+
+
+class _Parsed(NamedTuple):
+    values: list[Any]
+    lines: "list[int] | range"  # where each value starts
+    size: int
+
+
+def _parse_line(line: bytes) -> Any:
+    try:
+        return orjson.loads(line)
+    except orjson.JSONDecodeError:
+        pass  # orjson also refuses NaN, lone surrogates and bad UTF-8, which we can take
+    try:
+        return _DECODER.decode(line.decode(errors=decoding.MARK_BAD).strip("\ufeff\x1a"))
+    except json.JSONDecodeError as error:
+        problem = error.msg.removesuffix(" at").removesuffix(" starting")
+        return Fault("malformed", f"malformed JSON ({problem} at column {error.colno})")
+    except RecursionError:
+        return Fault("malformed", _TOO_DEEP)
+
+
+def is_json_lines(head: bytes, *, named_so: bool) -> bool:
+    first, second, *_ = [*head.lstrip().split(b"\n", 2), b""]
+    if first.startswith(b"["):
+        return bool(second.strip(BLANK)) and isinstance(_parse_line(first), list)
+    if first.strip() == b"{":
+        return second.startswith(b"{")
+    if named_so or not second or isinstance(_parse_line(first), dict):
+        return True
+    return second.startswith(b"{") and isinstance(_parse_line(second), dict)
+
+
+def _parse_lines(blocks: Iterator[bytes], piece: Piece) -> Iterator[_Parsed]:
+    line = piece.first_line
+    for lines in decoding.whole_lines(blocks, piece.shown, line):
+        numbers: list[int] | range = range(line, line + len(lines))
+        try:
+            values = list(map(orjson.loads, lines))
+        except orjson.JSONDecodeError:
+            numbers = [n for n, text in zip(numbers, lines, strict=True) if text.strip(BLANK)]
+            values = [_parse_line(lines[number - line]) for number in numbers]
+        line += len(lines)
+        yield _Parsed(values, numbers, sum(map(len, lines)))
+
+
+class _Scanner:
+    """Takes values one at a time from a JSON text of any size."""
+
+    def __init__(self, blocks: Iterator[bytes], shown: str) -> None:
+        self._blocks = codecs.iterdecode(blocks, "utf-8", decoding.MARK_BAD)
+        self._shown, self._text, self._at = shown, "", 0
+        self.line, self.taken = 1, 0
+
+    def _advance(self, to: int) -> None:
+        self.line += self._text.count("\n", self._at, to)
+        self.taken += to - self._at
+        self._at = to
+
+    def _read_more(self) -> bool:
+        """Double what is held, so that a long value is parsed only a few times."""
+        rest = self._text[self._at :]
+        if len(rest) > decoding.MAX_DOCUMENT_BYTES:
+            raise decoding.too_large(f"{self._shown}, line {self.line},", "save it as JSON Lines")
+        more = "".join(islice(self._blocks, 1 + (len(rest) >> 20)))
+        self._text, self._at = rest + more, 0
+        return bool(more)
+
+    def broken(self, problem: str) -> LmprepError:
+        return LmprepError(
+            f"{self._shown}, line {self.line}: {problem}. Past that point its records cannot be "
+            "told apart, so they cannot be skipped; mend the file, or fetch it again"
+        )
+
+    def peek(self) -> str:
+        """The next character that is not white space, or "" at the end."""
+        while True:
+            self._advance(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
+            if self._at < len(self._text) or not self._read_more():
+                return self._text[self._at : self._at + 1]
+
+    def skip(self, character: str) -> bool:
+        if found := self.peek() == character:
+            self._advance(self._at + 1)
+        return found
+
+    def value(self) -> tuple[Any, int]:
+        """The next value, and its line."""
+        self.peek()
+        while True:
+            start = self._at
+            try:
+                value, end = _DECODER.raw_decode(self._text, start)
+            except json.JSONDecodeError as error:
+                at_end = error.pos > len(self._text) - 16 or error.msg.startswith("Unterminated")
+                if at_end and self._read_more():
+                    continue
+                self._advance(self._at + error.pos - start)
+                raise self.broken(f"malformed or truncated JSON ({error.msg})") from None
+            except RecursionError:
+                raise self.broken(_TOO_DEEP) from None
+            if end > len(self._text) - 16 and self._read_more():
+                continue  # a number may go on in the next block
+            line = self.line
+            self._advance(self._at + end - start)
+            return value, line
+
+    def values(self) -> Iterator[tuple[Any, int]]:
+        """The items of each top-level array, and each other top-level value."""
+        while self.peek():
+            if not self.skip("["):
+                yield self.value()
+                continue
+            while not self.skip("]"):
+                yield self.value()
+                if not self.skip(",") and self.peek() != "]":
+                    raise self.broken("malformed or truncated JSON (expecting ',' or ']')")
+
+
+def _parse_document(blocks: Iterator[bytes], piece: Piece) -> Iterator[_Parsed]:
+    scanner = _Scanner(blocks, piece.shown)
+    values, lines, taken = [], [], 0
+    for value, line in scanner.values():
+        values.append(value)
+        lines.append(line)
+        if scanner.taken - taken >= 1 << 20:
+            yield _Parsed(values, lines, scanner.taken - taken)
+            values, lines, taken = [], [], scanner.taken
+    yield _Parsed(values, lines, scanner.taken - taken)
+
+
+def _parse(piece: Piece, settings: Settings) -> Iterator[_Parsed]:
+    blocks = utf8_blocks(piece, settings, by_lines=True)
+    head = next(blocks)
+    by_line = piece.span or is_json_lines(head, named_so=piece.file.format == "jsonl")
+    return (_parse_lines if by_line else _parse_document)(chain([head], blocks), piece)
+
+
+def field_names(piece: Piece, settings: Settings) -> list[str] | None:
+    """The keys of the first records. Any text fields that were asked for must be among them."""
+    values: list[Any] = []
+    fields, first_fault = TextFields(settings.text_fields), None
+    for parsed in _parse(piece, settings):
+        if parsed.values and not values:
+            first_fault = _text(parsed.values[0], parsed.lines[0], fields, strings=False)
+        values += parsed.values
+        records = [value for value in values[:SAMPLE_RECORDS] if isinstance(value, dict)]
+        if len(values) >= SAMPLE_RECORDS or any("text" in record for record in records):
+            break
+    if all(isinstance(value, str) for value in values):
+        return None
+    if not records and isinstance(first_fault, Fault):
+        raise LmprepError(
+            f"{piece.shown}, {first_fault.place}: {first_fault.detail}, and no JSON object "
+            "follows; if it is not JSON, pass --format"
+        )
+    names = list(dict.fromkeys(key for record in records for key in record))
+    # A lone field is checked by every record; one of several would go missing unnoticed.
+    if len(fields.paths) > 1 and (lacking := fields.lacking(records)):
+        raise no_such_field(piece.shown, lacking[0], names)
+    return names
+
+
+def _text(value: Any, line: int, fields: TextFields, *, strings: bool) -> Value:
+    if isinstance(value, dict):
+        value = fields.text_of(value)
+    elif not isinstance(value, Fault) and not (strings and isinstance(value, str | None)):
+        value = Fault("malformed", f"the record is {describe(value)}, not a JSON object")
+    return value.at(f"line {line}") if isinstance(value, Fault) else value
+
+
+def _plain_texts(values: list[Any], paths: list[str]) -> list[Value] | None:
+    """The fast way, for when every record has a string in the one text field."""
+    try:
+        [key] = paths
+        texts = [value[key] for value in values]
+    except (KeyError, TypeError, ValueError):
+        return None
+    return texts if set(map(type, texts)) <= {str, type(None)} else None
+
+
+def read(piece: Piece, settings: Settings) -> Iterator[Records]:
+    fields, row = TextFields(settings.text_fields), piece.first_row
+    strings = False  # whether the file is a list of bare texts
+    for values, lines, size in _parse(piece, settings):
+        if row == 0 and values and not piece.span:
+            strings = all(isinstance(value, str | None) for value in values) and any(values)
+        texts = _plain_texts(values, fields.paths) or [
+            _text(value, line, fields, strings=strings)
+            for value, line in zip(values, lines, strict=True)
+        ]
+        yield Records(row, texts, size)
+        row += len(values)

@@ -1,0 +1,84 @@
+"""The reader of each format, and what can be learnt from the start of a file."""
+
+from collections.abc import Iterator
+from contextlib import closing
+
+from lmprep.errors import LmprepError
+from lmprep.prep import decoding
+from lmprep.prep.corpus import Format, Settings
+from lmprep.prep.fields import detect_fields, listed
+from lmprep.prep.readers import columnar, delimited, json_records, text
+from lmprep.prep.readers.base import InputFile, Piece, Records
+from lmprep.prep.streams import BLOCK_BYTES, Location, compression_of, read_blocks
+
+_READERS = {
+    "parquet": columnar,
+    "arrow": columnar,
+    "jsonl": json_records,
+    "json": json_records,
+    "csv": delimited,
+    "tsv": delimited,
+    "text": text,
+}
+
+
+def read_records(piece: Piece, settings: Settings) -> Iterator[Records]:
+    records: Iterator[Records] = _READERS[piece.file.format].read(piece, settings)
+    return records
+
+
+def choose_text_fields(files: list[InputFile], settings: Settings) -> list[str]:
+    """The fields asked for, or else those that the first file with records makes plain."""
+    for file in files:
+        if file.format == "text":
+            continue
+        names = _READERS[file.format].field_names(Piece(file), settings)
+        if names is None:
+            continue
+        if fields := settings.text_fields or detect_fields(names):
+            return fields
+        hint = "Name it with --text-field (several: a,b; nested: a.b; for one source: SOURCE=a)"
+        if "tokenized" in names or "input_ids" in names:
+            hint += ". Token ids go through `lmprep import`"
+        elif file.format in ("csv", "tsv"):
+            hint += ". If it has no header row, add one"
+        raise LmprepError(
+            f"cannot tell which field of {file.location.shown} holds the text; it has "
+            f"{listed(names)}. {hint}"
+        )
+    return settings.text_fields
+
+
+def sniff_format(location: Location) -> Format:
+    """The format of a file whose name does not say, such as Spark's `part-00000`."""
+    with closing(read_blocks(location)) as blocks:
+        head = next(blocks, b"")
+    if head.startswith(b"PAR1"):
+        return "parquet"
+    if head.startswith(b"ARROW1"):
+        return "arrow"
+    return (
+        "jsonl"
+        if head.startswith(b'{"') and head.partition(b"\n")[0].rstrip().endswith(b"}")
+        else "text"
+    )
+
+
+def can_split(file: InputFile, settings: Settings) -> bool:
+    """Whether ranges of the file's bytes can be read apart from each other."""
+    if file.format == "parquet" and not file.location.is_local:
+        return file.location.shown.lower().endswith(".parquet")
+    by_lines = file.format in ("jsonl", "json") or (
+        file.format == "text" and settings.text_mode == "line"
+    )
+    if not file.location.is_local or not (by_lines or file.format == "parquet"):
+        return False
+    with file.location.open() as opened:
+        head = opened.read(BLOCK_BYTES)
+    if compression_of(head) or file.format == "parquet":
+        return not compression_of(head)
+    encoding, bom_bytes = decoding.choose_encoding(head, settings.encoding)
+    if encoding != "utf-8" or (b"\n" not in head and b"\r" in head):
+        return False
+    named_so = file.format == "jsonl"
+    return file.format == "text" or json_records.is_json_lines(head[bom_bytes:], named_so=named_so)

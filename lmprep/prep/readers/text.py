@@ -1,0 +1,71 @@
+"""Plain text: a document per file, per line, or between separators."""
+
+import re
+from collections.abc import Iterator
+from itertools import chain
+
+from lmprep.prep import decoding
+from lmprep.prep.corpus import Settings
+from lmprep.prep.fields import Value
+from lmprep.prep.readers.base import Piece, Records, utf8_blocks
+
+_END_OF_TEXT = "<|endoftext|>"
+_BLANK_LINES = re.compile(rb"\n(?:[ \t]*\r?\n)+")
+_SPLIT_IT = "pass --text-mode line or --text-mode separator to make several of it"
+
+
+def read(piece: Piece, settings: Settings) -> Iterator[Records]:
+    modes = {"file": _read_whole, "line": _read_lines, "separator": _read_separated}
+    return modes[settings.text_mode](piece, settings)
+
+
+def _read_whole(piece: Piece, settings: Settings) -> Iterator[Records]:
+    blocks, size = [], 0
+    for block in utf8_blocks(piece, settings):
+        blocks.append(block)
+        size += len(block)
+        if size > decoding.MAX_DOCUMENT_BYTES:
+            raise decoding.too_large(piece.shown, _SPLIT_IT)
+    text = b"".join(blocks)
+    blocks.clear()
+    yield Records(0, [text], size)
+
+
+def _read_lines(piece: Piece, settings: Settings) -> Iterator[Records]:
+    row, blocks = piece.first_row, utf8_blocks(piece, settings, by_lines=True)
+    for lines in decoding.whole_lines(blocks, piece.shown, piece.first_line):
+        yield Records(row, [line.removesuffix(b"\r") for line in lines], sum(map(len, lines)))
+        row += len(lines)
+
+
+def _separator(text: str | None, head: bytes) -> re.Pattern[bytes]:
+    if text is None and _END_OF_TEXT.encode() not in head:
+        return _BLANK_LINES
+    lines = decoding.to_bytes(text or _END_OF_TEXT).replace(b"\r\n", b"\n").split(b"\n")
+    return re.compile(rb"\r?\n".join(map(re.escape, lines)))
+
+
+def _read_separated(piece: Piece, settings: Settings) -> Iterator[Records]:
+    """The line ends next to a separator belong to it, not to the documents."""
+    blocks = utf8_blocks(piece, settings, by_lines=True)
+    head = next(blocks)
+    separator = _separator(settings.separator, head)
+    overlap = 2 * len(settings.separator or _END_OF_TEXT) * 4 + 4096
+    row, rest = 0, bytearray()
+    for block in chain([head], blocks, [None]):
+        searched = max(len(rest) - overlap, 0)
+        rest += block or b""
+        texts: list[Value] = []
+        start = 0
+        for match in separator.finditer(rest, searched):
+            if block is not None and len(rest) - match.end() < 256:
+                break  # the next block may lengthen this run of blank lines
+            texts.append(bytes(rest[start : match.start()].strip(b"\r\n")))
+            start = match.end()
+        rest = rest[start:] if start else rest
+        if len(rest) > decoding.MAX_DOCUMENT_BYTES:
+            raise decoding.too_large(f"{piece.shown}, row {row},", "check --separator")
+        if block is None and (last := rest.strip(b"\r\n")):
+            texts.append(bytes(last))
+        yield Records(row, texts, start)
+        row += len(texts)

@@ -1,0 +1,99 @@
+"""`lmprep ingest`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from lmprep.tools.output import (
+    PATH,
+    engine_option,
+    json_option,
+    print_json,
+    print_next,
+    print_table,
+    workers_option,
+)
+
+
+def _choice(flag: str, choices: list[str], help: str) -> Any:
+    return click.option(
+        flag, type=click.Choice(choices), default=choices[0], show_default=True, help=help
+    )
+
+
+def _unescape(context: click.Context, parameter: click.Parameter, text: str | None) -> str | None:
+    for escape, character in ("\\n", "\n"), ("\\t", "\t"), ("\\f", "\f"), ("\\0", "\0"):
+        text = text and text.replace(escape, character)
+    return text
+
+
+@click.command("ingest")
+@click.argument("inputs", nargs=-1, required=True, type=click.Path(), metavar="[NAME=]PATH...")
+@click.option("-o", "--out", type=PATH, required=True, help="The corpus folder to make or update.")
+@click.option(
+    "--text-field",
+    multiple=True,
+    metavar="[SOURCE=]FIELD",
+    help="The field with the text; a,b joins two, a.b is nested.  [default: found unasked]",
+)
+@_choice("--text-mode", ["file", "line", "separator"], "What makes a document in a text file.")
+@click.option(
+    "--separator",
+    callback=_unescape,
+    help="For --text-mode separator; \\n is a line end.  [default: <|endoftext|>, or blank lines]",
+)
+@click.option(
+    "--format",
+    type=click.Choice(["parquet", "arrow", "jsonl", "json", "csv", "tsv", "text"]),
+    help="Read every input as this.  [default: by its name]",
+)
+@click.option(
+    "--encoding",
+    multiple=True,
+    metavar="[SOURCE=]NAME",
+    help="Of files that are not Unicode, such as cp1252 or gbk.",
+)
+@click.option("--val", multiple=True, metavar="NAME=PATH", help="A source's own held-out files.")
+@click.option(
+    "--val-fraction", default=0.01, show_default=True, help="The share of documents held out."
+)
+@click.option("--min-chars", default=0, help="Drop documents with fewer characters.")
+@_choice("--dedup", ["none", "exact", "near"], "Drop later copies, across files and sources.")
+@click.option(
+    "--exclude",
+    multiple=True,
+    type=click.Path(),
+    help="Drop documents that share 13 words in a row with this evaluation set.",
+)
+@_choice("--on-error", ["fail", "skip"], "Stop at a bad record, or count and skip it.")
+@click.option("--max-bytes", metavar="SIZE", help="The most text to take from each source: 2GB.")
+@workers_option
+@engine_option
+@json_option
+def ingest_command(inputs: tuple[str, ...], out: Path, as_json: bool, **options: Any) -> None:
+    """Read Parquet, Arrow, JSON, CSV and text files into a corpus.
+
+    A PATH is a file, a folder, a glob or a URL (s3://, https://, hf://). NAME=PATH is one source;
+    a bare folder makes a source of each sub-folder. Run it again to resume or to append.
+
+    \b
+    Example:
+      lmprep ingest web=crawl/ books='books/*.txt' -o corpus --dedup exact
+    """
+    from lmprep.prep.ingest import ingest
+
+    result = ingest(inputs, out, **options)
+    if as_json:
+        print_json(result)
+    else:
+        rows = [
+            [name, counts["read"], counts["kept"], counts["repaired"], _dropped(counts["dropped"])]
+            for name, counts in result["sources"].items()
+        ]
+        print_table(["source", "read", "kept", "repaired", "dropped"], rows)
+    print_next("tokenize", out, "-o", out.parent / "tokenizer")
+
+
+def _dropped(reasons: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {reason}" for reason, count in reasons.items()) or "0"
