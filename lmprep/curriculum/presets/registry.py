@@ -34,11 +34,21 @@ def _low_memory(sizing: Sizing) -> Tables:
     }
 
 
+def _stream_windows(sizing: Sizing) -> int:
+    """The longest stream that fits often into the run, and whose remainders waste little.
+
+    It shortens to 8 windows to keep a small source in. Below that, the state would matter little.
+    """
+    counts = sizing.windows.values()
+    for length in (64, 32, 16, 8, 4, 2):
+        fits = 8 * length <= sizing.steps and length <= max(min(counts), 8)
+        if fits and 10 * sum(count % length for count in counts) <= sum(counts):
+            return length
+    return 1
+
+
 def _trident(sizing: Sizing) -> Tables:
-    # Each source must hold a whole stream, and little should be lost to rounding down to them.
-    length = 64
-    while length > 1 and (length > min(sizing.windows.values()) or 8 * length > sizing.steps):
-        length //= 2
+    length = _stream_windows(sizing)
     streams = sum(count // length for count in sizing.windows.values())
     steps = min(sizing.steps // length, streams // sizing.batch_size) * length
     return {
