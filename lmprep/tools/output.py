@@ -55,3 +55,18 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], title:
 def print_next(*words: object) -> None:
     """Name the likely next command, ready to paste."""
     note(f"Next: lmprep {shlex.join(map(str, words))}")
+
+
+def print_next_after(kind: str, path: Path) -> None:
+    """Name the command that usually comes next for a recipe, or for a folder of this kind."""
+    match kind:
+        case "corpus":
+            print_next("tokenize", path, "-o", path.parent / "tokenizer")
+        case "tokenizer":
+            print_next("shard", "CORPUS", "--tokenizer", path, "-o", path.parent / "shards")
+        case "shards":
+            print_next("init", path, "-o", path.parent / "recipe.toml")
+        case "recipe":
+            print_next("train", path, "-o", path.parent / "run")
+        case "run" | "checkpoint":
+            print_next("sample", path, "--prompt", "The")

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from lmprep.progress import printable
-from lmprep.tools.output import PATH, json_option, print_json, print_next
+from lmprep.tools.output import PATH, json_option, print_json, print_next_after
 
 # JSON allows these raw, but some line readers split at them and some terminals obey them.
 _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029]")
@@ -57,10 +57,4 @@ def verify_command(folder: Path, as_json: bool) -> None:
         print_json(result)
     else:
         click.echo(printable(f"{folder}: a sound {result['kind']} folder"))
-    match result["kind"]:
-        case "corpus":
-            print_next("tokenize", folder, "-o", folder.parent / "tokenizer")
-        case "shards":
-            print_next("init", folder, "-o", folder.parent / "recipe.toml")
-        case "run":
-            print_next("audit", folder)
+    print_next_after(result["kind"], folder)

@@ -63,7 +63,7 @@ def demo_command(folder: Path, max_tokens: str, as_json: bool) -> None:
     from lmprep.train.sampling import sample
 
     inputs = write_demo_text(folder / "text")
-    result = run(inputs, folder, vocab_size=_DEMO_VOCAB_SIZE, max_tokens=max_tokens, dedup="exact")
+    result = run(inputs, folder, vocab_size=_DEMO_VOCAB_SIZE, max_tokens=max_tokens)
     exit_if_signalled(result)
     text = sample(folder / "run", prompt="Return the", max_tokens=80, top_k=40)["text"]
     if as_json:

@@ -1,0 +1,31 @@
+"""`lmprep report`."""
+
+from pathlib import Path
+
+import click
+
+from lmprep.progress import printable
+from lmprep.tools.output import PATH, json_option, print_json, print_next_after
+
+
+@click.command("report")
+@click.argument("path", type=PATH, metavar="RUN|RECIPE|CORPUS|SHARDS")
+@click.option(
+    "-o", "--out", type=PATH, default="report.html", show_default=True, help="The page to write."
+)
+@json_option
+def report_command(path: Path, out: Path, as_json: bool) -> None:
+    """Write a self-contained HTML page of losses, mixture and counts.
+
+    \b
+    Example:
+      lmprep report run -o report.html
+    """
+    from lmprep.tools.report.page import report
+
+    result = report(path, out)
+    if as_json:
+        print_json(result)
+    else:
+        click.echo(printable(f"Open {out} in a browser."))
+    print_next_after(result["kind"], path)

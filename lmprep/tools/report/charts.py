@@ -1,0 +1,165 @@
+"""Charts as inline SVG. The browser sets their text, so any script shows and can be searched."""
+
+import io
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from lmprep.progress import printable
+from lmprep.tools.report.markup import Html, chart
+from lmprep.units import format_count
+
+_PALETTE = ("#2f6fba", "#e08214", "#2e9c6a", "#c9445a", "#8763b8", "#8c6244", "#d67ab8", "#2aa7b8")
+_GREY, _INK = "#b4bcc5", "#1f2328"
+_MARKS = {"resume": "#2aa7b8", "amendment": "#8763b8", "rollback": "#c9445a", "skip": "#e08214"}
+_STYLE: Any = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "lmprep",  # the same input gives the same page
+    "text.parse_math": False,  # a $ in a name is a $
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": _GREY,
+}
+_MOST_POINTS = 1500
+_MOST_BARS = 16
+
+Curve = Mapping[int, float]  # by step
+
+
+class Timeline(NamedTuple):
+    steps: int
+    phases: Sequence[dict[str, Any]]  # as in the ledger
+    marks: Mapping[str, Sequence[int]]  # steps, by a key of _MARKS
+
+
+def source_colours(sizes: Mapping[str, int]) -> dict[str, str]:
+    """Colours for the largest sources. Charts leave the others out, or put them together."""
+    largest = set(sorted(sizes, key=sizes.__getitem__, reverse=True)[: len(_PALETTE)])
+    return dict(zip((name for name in sizes if name in largest), _PALETTE, strict=False))
+
+
+def _short(name: str) -> str:
+    return printable(name if len(name) <= 18 else f"{name[:17]}…")
+
+
+def _svg(draw: Callable[[Axes], None], x_label: str, y_label: str) -> Html:
+    text = io.StringIO()
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure = Figure(figsize=(5.4, 3.1), layout="constrained")
+        axes = figure.add_subplot(xlabel=x_label, ylabel=y_label)
+        draw(axes)
+        unsigned = dict.fromkeys(("Date", "Creator", "Format", "Type"))
+        figure.savefig(text, format="svg", metadata=unsigned)
+    return Html("<svg" + text.getvalue().partition("<svg")[2])
+
+
+def _draw_timeline(axes: Axes, timeline: Timeline) -> None:
+    steps = max(timeline.steps, 1)
+    axes.set_xlim(0, steps)
+    axes.locator_params(axis="x", integer=True, nbins=6)
+    axes.xaxis.set_major_formatter(lambda value, _: format_count(value))
+    for phase in timeline.phases:
+        first, last = phase["first_step"] - 1, phase["last_step"]
+        if first:
+            axes.axvline(first, color=_INK, linewidth=0.6)
+        name = _short(phase["name"])
+        if len(name) <= 64 * (last - first) / steps:  # else it would run into its neighbours
+            place = axes.get_xaxis_transform()
+            axes.text((first + last) / 2, 1.02, name, transform=place, ha="center", fontsize=9)
+    for kind, marked in timeline.marks.items():
+        for step in marked:
+            axes.axvline(
+                step, color=_MARKS[kind], linewidth=1.1, linestyle=":", gid=f"{kind}-{step}"
+            )
+
+
+def _thinned(curve: Curve) -> tuple[np.ndarray, np.ndarray]:
+    """Of each stretch of a long curve, the highest point, so that no spike disappears."""
+    steps, values = np.array(list(curve)), np.array(list(curve.values()))
+    if len(steps) <= _MOST_POINTS:
+        return steps, values
+    stretches = np.array_split(np.arange(len(steps)), _MOST_POINTS)
+    kept = [stretch[values[stretch].argmax()] for stretch in stretches]
+    return steps[kept], values[kept]
+
+
+def loss_chart(
+    title: str, curves: Mapping[str, Curve], colours: Mapping[str, str], timeline: Timeline
+) -> Html:
+    shown = {name: colour for name, colour in colours.items() if curves.get(name)}
+
+    def draw(axes: Axes) -> None:
+        for name, colour in shown.items():
+            marker = "." if len(curves[name]) <= 30 else ""
+            axes.plot(*_thinned(curves[name]), color=colour, linewidth=1.3, marker=marker)
+        _draw_timeline(axes, timeline)
+
+    marks = ", ".join(
+        f"{kind} at step {', '.join(f'{step:,}' for step in steps[:5])}{'…' * (len(steps) > 5)}"
+        for kind, steps in timeline.marks.items()
+    )
+    remark = f"Dotted lines: {marks}." if marks else ""
+    return chart(title, _svg(draw, "step", "nats per token"), shown, remark)
+
+
+def mixture_chart(timeline: Timeline, colours: Mapping[str, str]) -> Html:
+    phases = timeline.phases
+    edges = [0, *(phase["last_step"] for phase in phases)]
+    totals = np.array([sum(phase["windows"].values()) for phase in phases])
+    windows = {name: np.array([p["windows"].get(name, 0) for p in phases]) for name in colours}
+    if (others := totals - sum(windows.values())).any():
+        windows, colours = windows | {"(others)": others}, {**colours, "(others)": _GREY}
+
+    def draw(axes: Axes) -> None:
+        below = np.zeros(len(phases))
+        for name, drawn in windows.items():
+            above = below + 100 * drawn / totals
+            axes.stairs(above, edges, baseline=below, fill=True, color=colours[name], linewidth=0)
+            below = above
+        axes.set_ylim(0, 100)
+        _draw_timeline(axes, timeline._replace(marks={}))
+
+    return chart("Mixture", _svg(draw, "step", "% of windows"), colours)
+
+
+def epochs_chart(sources: Mapping[str, Any], caps: Mapping[str, float]) -> Html:
+    """`sources` are the ledger's."""
+    names = sorted(sources, key=lambda name: -sources[name]["epochs"] / caps[name])[:_MOST_BARS]
+    colours = {"coverage": _PALETTE[0], "repeats": _PALETTE[1], "cap": _INK}
+
+    def draw(axes: Axes) -> None:
+        places = range(len(names))
+        for key, part in ("epochs", "repeats"), ("coverage", "coverage"):
+            axes.barh(places, [sources[name][key] for name in names], 0.6, color=colours[part])
+        axes.plot([caps[name] for name in names], places, "|", color=_INK, markersize=14, mew=2)
+        axes.set_yticks(places, [_short(name) for name in names])
+        axes.set_ylim(max(len(names), 4) - 0.5, -0.5)
+
+    remark = f"The {len(names)} sources nearest their caps." if len(names) < len(sources) else ""
+    return chart("Epochs and coverage against caps", _svg(draw, "epochs", ""), colours, remark)
+
+
+def lengths_chart(
+    lengths: Mapping[str, np.ndarray], colours: Mapping[str, str], unit: str, remark: str
+) -> Html:
+    shown = {name: colour for name, colour in colours.items() if len(lengths[name])}
+    longest = max((int(lengths[name].max()) for name in shown), default=1)
+    shortest = max(min((int(lengths[name].min()) for name in shown), default=1), 1)
+    edges = 2.0 ** np.arange(shortest.bit_length() - 1, longest.bit_length() + 0.5, 0.5)
+
+    def draw(axes: Axes) -> None:
+        for name, colour in shown.items():
+            shares = 100 * np.histogram(lengths[name], edges)[0] / len(lengths[name])
+            axes.stairs(shares, edges, color=colour, linewidth=1.4)
+        axes.set_xscale("log", base=10 if longest > 100 * shortest else 2)
+        axes.xaxis.set_major_formatter(lambda value, _: format_count(value))
+        axes.minorticks_off()
+
+    return chart("Document lengths", _svg(draw, unit, "% of the source"), shown, remark)

@@ -1,0 +1,34 @@
+"""Choose what a report shows, and write it."""
+
+from pathlib import Path
+from typing import Any
+
+from lmprep.errors import LmprepError
+from lmprep.files import StrPath, write_atomic
+from lmprep.tools.folders import kind_of
+from lmprep.tools.report import markup
+from lmprep.tools.report.data import corpus_body, shards_body
+from lmprep.tools.report.runs import plan_body, run_body
+
+_BODIES = {"run": run_body, "recipe": plan_body, "corpus": corpus_body, "shards": shards_body}
+
+
+def _is_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        return markup.GENERATOR.encode() in file.read(1000)
+
+
+def report(path: StrPath, out: StrPath) -> dict[str, Any]:
+    """Write one self-contained HTML page about a run, a recipe, a corpus or shards.
+
+    Returns `{"kind", "report"}`.
+    """
+    path, out = Path(path), Path(out)
+    kind = "recipe" if path.is_file() else kind_of(path)
+    if kind not in _BODIES:
+        raise LmprepError(f"{path} is a {kind} folder; name a run, a recipe, a corpus or shards")
+    if out.is_dir() or (out.exists() and out.stat().st_size and not _is_report(out)):
+        raise LmprepError(f"{out} exists and is not an lmprep report; name another file with -o")
+    title = f"{kind.capitalize()}: {'/'.join(path.resolve().parts[-2:])}"
+    write_atomic(out, markup.page(title, _BODIES[kind](path)))
+    return {"kind": kind, "report": str(out)}

@@ -1,0 +1,108 @@
+"""The page for a run, and for a recipe's plan."""
+
+from collections import defaultdict
+from pathlib import Path
+
+from lmprep.curriculum.accounts import ledger_of
+from lmprep.curriculum.curriculum import Curriculum
+from lmprep.curriculum.ledger import ledger_at
+from lmprep.curriculum.planning import prepare
+from lmprep.curriculum.run_folder import StoredRun
+from lmprep.tools.ledger_tables import Ledger, ledger_tables
+from lmprep.tools.report import charts
+from lmprep.tools.report.markup import Html, facts, section, table
+from lmprep.tools.tables import Table
+from lmprep.units import format_count
+
+_MARKED_EVENTS = {"resume": "resume", "amend": "amendment", "rollback": "rollback"}
+
+
+def _facts(curriculum: Curriculum, ledger: Ledger) -> dict[str, object]:
+    recipe, steps = curriculum.recipe, curriculum.plan.steps
+    parameters = recipe.model.parameter_count(curriculum.vocab_size)
+    return {
+        "steps": steps if ledger["steps"] == steps else f"{ledger['steps']:,} of {steps:,}",
+        "tokens": ledger["tokens"],
+        "sources": len(ledger["sources"]),
+        "batch": f"{recipe.train.batch_size:,} × {recipe.data.seq_len:,}, {recipe.data.packing}",
+        "model": recipe.model.family + (f", {format_count(parameters)}" if parameters else ""),
+        "optimizer": recipe.optimizer.name,
+    }
+
+
+def _colours(ledger: Ledger) -> dict[str, str]:
+    return charts.source_colours({n: s["sampled_tokens"] for n, s in ledger["sources"].items()})
+
+
+def _data_sections(curriculum: Curriculum, ledger: Ledger) -> list[Html]:
+    recipe, plan, sources = curriculum.recipe, curriculum.plan, ledger["sources"]
+    caps = {name: float(recipe.data.cap(name, recipe.train.epochs)[0]) for name in sources}
+    figures = [charts.epochs_chart(sources, caps)]
+    if ledger["phases"]:
+        timeline = charts.Timeline(ledger["steps"], ledger["phases"], {})
+        figures.insert(0, charts.mixture_chart(timeline, _colours(ledger)))
+    pins = [[pin.name, pin.identity, pin.val_identity] for pin in plan.pins if pin.name in sources]
+    order = [
+        ["tokenizer", plan.tokenizer_hash or "none"],
+        ["seed", str(plan.seed)],
+        ["order version", plan.order_version],
+    ]
+    return [
+        section("Data", *figures),
+        section("Ledger", *map(table, ledger_tables(curriculum, ledger))),
+        section(
+            "Identity",
+            table(Table(["source", "training tokens", "held-out tokens"], pins, "Hashes")),
+            table(Table(["setting", "value"], order, "Tokenizer and order")),
+        ),
+    ]
+
+
+def _timeline(run: StoredRun, ledger: Ledger) -> charts.Timeline:
+    marks = defaultdict(set)
+    for event in run.events():
+        if event.get("event") in _MARKED_EVENTS and event["step"] <= run.step:
+            marks[_MARKED_EVENTS[event["event"]]].add(event["step"])
+    for first, _ in run.skipped:
+        marks["skip"].add(first)
+    return charts.Timeline(run.step, ledger["phases"], {k: sorted(v) for k, v in marks.items()})
+
+
+def _figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.4f}"
+
+
+def _loss_section(run: StoredRun, ledger: Ledger) -> Html:
+    timeline, colours = _timeline(run, ledger), _colours(ledger)
+    lines = (line for line in run.metrics() if line["step"] <= run.step)
+    training = {line["step"]: line["loss"] for line in lines if line["loss"] is not None}
+    figures = [charts.loss_chart("Training loss", {"all": training}, {"all": "#57606a"}, timeline)]
+    held_out: dict[str, dict[int, dict[str, float]]] = defaultdict(dict)
+    for step, results in sorted(run.evaluations().items()):
+        for name, result in results.items():
+            if step <= run.step and result["loss"] is not None:
+                held_out[name][step] = result
+    if held_out:
+        curves = {n: {s: r["loss"] for s, r in by_step.items()} for n, by_step in held_out.items()}
+        figures.append(charts.loss_chart("Held-out loss", curves, colours, timeline))
+        rows = []
+        for name, by_step in held_out.items():
+            first, last = by_step[min(by_step)], by_step[max(by_step)]
+            values = first["loss"], last["loss"], last["bits_per_byte"]
+            rows.append([name, *map(_figure, values), max(by_step)])
+        headers = ["source", "first loss", "last loss", "bits per byte", "at step"]
+        figures.append(table(Table(headers, rows, "Held-out results")))
+    return section("Loss", *figures)
+
+
+def run_body(folder: Path) -> list[Html]:
+    run = StoredRun(folder)
+    ledger = ledger_of(run)
+    head = facts(_facts(run.curriculum, ledger) | {"data digest": run.data_digest})
+    return [head, _loss_section(run, ledger), *_data_sections(run.curriculum, ledger)]
+
+
+def plan_body(recipe: Path) -> list[Html]:
+    curriculum = prepare(recipe)
+    ledger = ledger_at(curriculum, curriculum.plan.steps)
+    return [facts(_facts(curriculum, ledger)), *_data_sections(curriculum, ledger)]
