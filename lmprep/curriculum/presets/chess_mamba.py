@@ -4,13 +4,28 @@ from dataclasses import replace
 
 from lmprep.curriculum.presets.base import Preset, Sizing, Tables, warmup
 
+MICRO_BATCH = 12
+ENOUGH_STEPS = 2000  # percentile clipping starts only after 100
+
+
+def _whole_run(sizing: Sizing) -> tuple[int, int]:
+    """The batch size and the steps, anneal included. Few documents make for smaller batches."""
+    rows = sizing.steps * sizing.batch_size
+    batch_size = min(sizing.batch_size, max(MICRO_BATCH, rows // ENOUGH_STEPS))
+    return batch_size, rows // batch_size
+
 
 def _stable(sizing: Sizing) -> Tables:
-    steps = max(1, sizing.steps * 7 // 8)  # the anneal needs a seventh as much again
+    batch_size, with_anneal = _whole_run(sizing)
+    steps = max(1, with_anneal * 7 // 8)  # the anneal needs a seventh as much again
     return {
         "seed": 1337,
         "data": {"min_tokens": 8, "crop": {"start": 2, "end": 1, "random": 1}},
-        "train": {"steps": steps, "micro_batch_size": min(12, sizing.batch_size)},
+        "train": {
+            "steps": steps,
+            "batch_size": batch_size,
+            "micro_batch_size": min(MICRO_BATCH, batch_size),
+        },
         "optimizer": {"name": "adamw", "lr": 6e-4, "weight_decay": 0.1, "betas": [0.9, 0.95]},
         "schedule": {"name": "constant", "warmup_steps": warmup(2000, steps)},
         "guard": {"clip_norm": 1.0, "clip_percentile": 10},
@@ -21,7 +36,7 @@ def _stable(sizing: Sizing) -> Tables:
 
 def _anneal(sizing: Sizing) -> Tables:
     tables = _stable(sizing)
-    tables["train"]["steps"] = sizing.steps
+    tables["train"]["steps"] = _whole_run(sizing)[1]
     tables["optimizer"] |= {"weight_decay": 0.01, "betas": [0.9, 0.926], "inherit_state": False}
     tables["schedule"] |= {"name": "linear", "min_lr_ratio": 0.1}
     tables["guard"]["clip_percentile"] = 6.3333

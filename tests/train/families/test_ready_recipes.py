@@ -81,6 +81,18 @@ def test_a_tiny_source_does_not_cost_trident_its_streams():
     assert [length(large=9000, small=small) for small in (900, 20, 1)] == [64, 16, 8]
 
 
+@pytest.mark.parametrize(
+    ("steps", "expected"),
+    [(685_715, [(480, 600_000), (480, 685_715)]), (100, [(24, 1750), (24, 2000)])],
+)
+def test_chess_batches_shrink_only_when_games_are_few(steps, expected):
+    sizing = Sizing({"games": steps * 480}, 1024, 480, steps)
+    tables = [
+        PRESETS[name].tables(sizing)["train"] for name in ("chess-mamba", "chess-mamba-anneal")
+    ]
+    assert [(train["batch_size"], train["steps"]) for train in tables] == expected
+
+
 def test_the_anneal_follows_the_chess_run_down_to_a_tenth(command, tmp_path):
     shards = make_shards(tmp_path / "shards", {"games": texts(80, 1, words=5)})
     stable, anneal = (start(command, shards, tmp_path, f"chess-mamba{x}") for x in ("", "-anneal"))
