@@ -21,7 +21,7 @@ from lmprep.shards.megatron import index_blocks
 from lmprep.shards.pt import (
     DEFAULT_SEQ_LEN,
     MAX_PT_TOKENS,
-    ending_paths,
+    pt_claims,
     rows_path,
     tokens_in_rows,
     write_ending,
@@ -149,7 +149,7 @@ def _pt_folder(sequence: TokenSequence, stride: int) -> Output:
         tail = sequence.read(in_rows, sequence.tokens)
         return [*files, *write_ending(folder, *name, files, tail, stride)]
 
-    return Output([*starts, *ending_paths(*name)], sequence.tokens, write)
+    return Output(pt_claims(*name), sequence.tokens, write)
 
 
 def _pt(
@@ -207,6 +207,8 @@ def export_shards(
         open_workspace(Path(out), "export", TokensManifest) as workspace,
         progress("export", sum(output.tokens for output in outputs), "tokens") as advance,
     ):
+        if any(workspace.owns(opened.folder / file.path) for file in opened.manifest.files):
+            raise LmprepError(f"{shards} reads its tokens from {out}; choose another output folder")
         tokenizer = opened.tokenizer() if opened.tokenizer_info else None
         workspace.claim((path for output in outputs for path in output.paths), tokenizer)
         for output in outputs:

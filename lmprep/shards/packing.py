@@ -6,6 +6,7 @@ segment's file holds the rows that end in it: it depends on nothing later, and o
 
 from dataclasses import dataclass
 from itertools import accumulate, groupby
+from pathlib import Path
 
 import numpy as np
 
@@ -81,7 +82,7 @@ def _write(rows: _Rows) -> TokenFile:
 
 
 def pack(
-    workspace: Workspace[ShardsManifest],
+    folder: Path,
     runner: Runner,
     name: tuple[str, str],
     start: Packed,
@@ -89,7 +90,7 @@ def pack(
     stride: int,
 ) -> tuple[list[TokenFile], FileRecord]:
     """The split's token files, the tail last, and its `shard_index.json`."""
-    folder, tail = workspace.folder, start.tail
+    tail = start.tail
     todo: list[_Rows] = []
     for shard in shards:
         reader, tokens = TokenFileReader(folder, shard.file), shard.file.tokens
@@ -99,8 +100,6 @@ def pack(
             tail = reader.read(in_rows - len(tail), tokens).copy()
         else:
             tail = np.concatenate([tail, reader.read(0, tokens)], dtype=shard.file.dtype)
-    if todo:
-        workspace.claim(rows.path for rows in todo)
     files = [*start.files, *runner.map(_write, todo)]
     tail_file, index = write_ending(folder, *name, files, tail, stride)
     return [*files, tail_file], index

@@ -28,11 +28,12 @@ def tokens_in_rows(tokens: int, stride: int) -> int:
 
 
 def rows_path(source: str, split: str, number: int) -> str:
-    return f"{file_name(source)}/{split}/{number:06}.pt"
+    return f"{pt_claims(source, split)[0]}-{number:06}.pt"
 
 
-def ending_paths(source: str, split: str) -> list[str]:
-    return [f"{file_name(source)}/{split}/{name}" for name in (TAIL_NAME, INDEX_NAME)]
+def pt_claims(source: str, split: str) -> list[str]:
+    """The stem of a split's `.pt` files, its tail and its index."""
+    return [f"{file_name(source)}/{split}/{name}" for name in ("rows", TAIL_NAME, INDEX_NAME)]
 
 
 def tensor_offset(file: IO[bytes], tensor_bytes: int) -> int:
@@ -80,7 +81,7 @@ def write_ending(
             return FileRecord.of(folder, path)
         return write_blocks(folder, path, [content])
 
-    tail_path, index_path = ending_paths(source, split)
+    _, tail_path, index_path = pt_claims(source, split)
     return (
         TokenFile(
             **dict(write(tail_path, tail.tobytes())), dtype=tail.dtype.name, tokens=len(tail)

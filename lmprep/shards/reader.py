@@ -178,7 +178,9 @@ class Shards:
         self.vocab_size = self.manifest.vocab_size
         self.tokenizer_info = self.manifest.tokenizer
         self.counts: dict[str, Any] = self.manifest.counts
-        self._stored = {(part.source, part.split): part for part in self.manifest.sequences}
+        self._stored: dict[tuple[str, str], SourceSplit] = {
+            (s.source, s.split): s for s in self.manifest.sequences
+        }
         self.sources = sorted({source for source, _ in self._stored})
         self._readers = {f.path: TokenFileReader(self.folder, f) for f in self.manifest.files}
 

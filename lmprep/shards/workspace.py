@@ -21,7 +21,7 @@ from lmprep.tokenize.base import Tokenizer
 
 M = TypeVar("M", bound=Manifest)
 
-_NUMBERED = re.compile(r"-\d{5,}\.(bin|idx|origins)$")
+_NUMBERED = re.compile(r"-\d{5,}\.(bin|idx|origins|pt)$")
 
 
 def _covers(claims: set[str], path: str) -> bool:

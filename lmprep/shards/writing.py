@@ -24,7 +24,7 @@ from lmprep.shards.manifest import (
     file_name,
 )
 from lmprep.shards.packing import pack, packed_start
-from lmprep.shards.pt import DEFAULT_SEQ_LEN, MAX_PT_TOKENS, ending_paths
+from lmprep.shards.pt import DEFAULT_SEQ_LEN, MAX_PT_TOKENS, pt_claims
 from lmprep.shards.shard_files import DEFAULT_SHARD_TOKENS, Shard
 from lmprep.shards.workspace import Workspace, open_workspace
 from lmprep.tasks import Engine, Runner, task_runner
@@ -105,7 +105,11 @@ def _settings(
         raise LmprepError("--seq-len is for --format pt; `bin` shards serve every length")
     if seq_len is not None and seq_len < 1:
         raise LmprepError(f"--seq-len must be at least 1, not {seq_len}")
-    if (tokens := parse_count(shard_tokens)) < 1:
+    try:
+        tokens = parse_count(shard_tokens)
+    except LmprepError as error:
+        raise LmprepError(f"--shard-tokens: {error}") from None
+    if tokens < 1:
         raise LmprepError("--shard-tokens must be at least 1")
     if format == "pt":
         seq_len, tokens = seq_len or DEFAULT_SEQ_LEN, min(tokens, MAX_PT_TOKENS)
@@ -158,7 +162,7 @@ def _claim(
 ) -> None:
     names = [task.stem for split in tasks.values() for task in split]
     if format == "pt":
-        names += [path for name in tasks for path in ending_paths(*name)]
+        names += [path for name in tasks for path in pt_claims(*name)]
     sequences = workspace.previous.sequences if workspace.previous else []
     before = {segment.made_from for sequence in sequences for segment in sequence.segments}
     unchanged = before == {task.key for split in tasks.values() for task in split}
@@ -179,7 +183,7 @@ def _write_pt(
     }
     written = {}
     for name, shards in encode({n: tasks[n][starts[n].tasks :] for n in tasks}).items():
-        files, index = pack(workspace, runner, name, starts[name], shards, stride)
+        files, index = pack(workspace.folder, runner, name, starts[name], shards, stride)
         written[name] = Written(files, starts[name].segments + [s.segment for s in shards], [index])
     return written
 

@@ -84,6 +84,18 @@ def random_texts(count, seed=0, words=30):
     ]
 
 
+def word_tokenizer(path, largest):
+    """A tokenizer.json that maps `wN` to N, and whose only special token is 0."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = {"<eos>": 0} | {f"w{number}": number for number in range(1, largest + 1)}
+    tokenizer = Tokenizer(models.WordLevel(words, unk_token="w1"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.add_special_tokens(["<eos>"])
+    tokenizer.save(str(path))
+    return path
+
+
 def byte_ids(texts):
     """What the `bytes` tokenizer must give."""
     return np.array([value for text in texts for value in (*text.encode(), 256)], np.int64)

@@ -1,0 +1,93 @@
+"""Megatron's and datatrove's own code reads our files, and writes files that we read."""
+
+import shutil
+import warnings
+
+import numpy as np
+import pytest
+import torch
+
+from lmprep.errors import LmprepError
+from lmprep.shards.documents import iter_documents
+from lmprep.shards.exporting import export_shards
+from lmprep.shards.importing import import_tokens
+from tests.shards.helpers import make_shards, word_tokenizer
+
+sizes = pytest.mark.parametrize("largest", [60_000, 70_000], ids=["16-bit", "32-bit"])
+
+
+def documents_up_to(largest):
+    draw = np.random.default_rng(0)
+    return [[*draw.integers(1, largest, size).tolist(), largest, 0] for size in range(30)]
+
+
+def spelled(documents):
+    return [" ".join(f"w{id}" for id in ids[:-1]) for ids in documents]
+
+
+def our_shards(tmp_path, largest, **options):
+    tokenizer = word_tokenizer(tmp_path / "tokenizer.json", largest)
+    texts = {"a": spelled(documents_up_to(largest))}
+    return make_shards(tmp_path / "ours", texts, tokenizer=tokenizer, **options)
+
+
+def imported(folder):
+    return [document["ids"] for document in iter_documents(folder)]
+
+
+@pytest.fixture(scope="module")
+def megatron():
+    with warnings.catch_warnings(action="ignore"):  # about GPU libraries that it would like
+        return pytest.importorskip("megatron.core.datasets.indexed_dataset")
+
+
+@sizes
+def test_megatron_reads_our_shards_and_our_export(tmp_path, megatron, largest):
+    shards = our_shards(tmp_path, largest, shard_tokens=200)
+    export_shards(shards, tmp_path / "export", format="megatron")
+    for files in (sorted(shards.glob("a/*.bin")), [tmp_path / "export/a_train.bin"]):
+        datasets = [megatron.IndexedDataset(str(file.with_suffix(""))) for file in files]
+        read = [dataset[n].tolist() for dataset in datasets for n in range(len(dataset))]
+        assert read == documents_up_to(largest)
+        assert all(d.document_indices.tolist() == list(range(len(d) + 1)) for d in datasets)
+
+
+@pytest.mark.parametrize("dtype", [np.uint16, np.int32, np.int64])
+def test_we_read_megatron_s_files_with_several_sequences_to_a_document(tmp_path, megatron, dtype):
+    builder = megatron.IndexedDatasetBuilder(str(tmp_path / "text_document.bin"), dtype=dtype)
+    for ids in documents_up_to(60_000):
+        for sentence in torch.tensor(ids).split(7):
+            builder.add_item(sentence)
+        builder.end_document()
+    builder.finalize(str(tmp_path / "text_document.idx"))
+    import_tokens(tmp_path / "text_document", tmp_path / "shards", vocab_size=60_001)
+    assert imported(tmp_path / "shards") == documents_up_to(60_000)
+
+
+@sizes
+def test_we_read_datatrove_s_files(tmp_path, largest):
+    from datatrove.data import Document
+    from datatrove.pipeline.tokens import DocumentTokenizer
+
+    tokenizer = word_tokenizer(tmp_path / "tokenizer.json", largest)
+    DocumentTokenizer(
+        str(tmp_path / "ds"), str(tokenizer), eos_token="<eos>", shuffle_documents=False
+    ).run([Document(text, id="") for text in spelled(documents_up_to(largest))])
+    import_tokens(tmp_path / "ds", tmp_path / "shards", tokenizer=tokenizer)
+    assert imported(tmp_path / "shards") == documents_up_to(largest)
+
+    index = next(tmp_path.glob("ds/*.ds.index"))
+    index.write_bytes(index.read_bytes()[:-8])
+    with pytest.raises(LmprepError, match=index.name):
+        import_tokens(tmp_path / "ds", tmp_path / "other", tokenizer=tokenizer)
+
+
+@sizes
+def test_datatrove_reads_our_shard(tmp_path, largest):
+    from datatrove.utils.dataset import DatatroveFileDataset
+
+    path = shutil.copy(next(our_shards(tmp_path, largest).glob("a/*.bin")), tmp_path / "a.ds")
+    dataset = DatatroveFileDataset(str(path), seq_len=10, token_size=2 if largest < 65536 else 4)
+    ids = np.concatenate(documents_up_to(largest))
+    windows = [dataset[number]["input_ids"].tolist() for number in range(len(dataset))]
+    assert windows == ids[: len(ids) // 11 * 11].reshape(-1, 11).tolist()
