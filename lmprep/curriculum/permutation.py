@@ -10,7 +10,7 @@ from math import isqrt
 import numpy as np
 import xxhash
 
-_ROUND_PAIRS = 4
+_ROUND_PAIRS = 8  # with fewer, a source of five or six windows favours some of its orders
 _GOLDEN = 0x9E3779B97F4A7C15
 _ROUND_KEYS = [np.uint64(_GOLDEN * n % 2**64) for n in range(1, 2 * _ROUND_PAIRS + 1)]
 

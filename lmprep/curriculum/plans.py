@@ -103,9 +103,6 @@ class Plan(Record):
         """A copy with other fields. `model_copy` would carry the cached properties over."""
         return Plan.model_validate({key: getattr(self, key) for key in Plan.model_fields} | fields)
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Plan) and self.model_dump() == other.model_dump()
-
     def pin(self, source: str) -> Pin:
         return self.pins[self.source_numbers[source]]
 

@@ -11,7 +11,7 @@ from lmprep.units import format_count
 
 # Keys that are offered as comments when the recipe leaves them out.
 _OFFERED = {
-    "data": ("on_exhausted", "max_oversample"),
+    "data": ("max_epochs", "on_exhausted", "max_oversample"),
     "model": ("width", "layers"),
     "train": ("micro_batch_size", "precision", "compile"),
     "optimizer": ("name", "lr", "weight_decay"),
@@ -21,7 +21,8 @@ _OFFERED = {
     "eval": ("every_steps", "windows"),
     "log": ("every_steps", "trackers"),
 }
-_EXAMPLES = {"max_oversample": 5, "micro_batch_size": 4, "spike_factor": 2}  # unset by default
+# What to show for those that are unset by default.
+_EXAMPLES = {"max_epochs": 1, "max_oversample": 5, "micro_batch_size": 4, "spike_factor": 2}
 _MOST_SOURCES = 20
 
 

@@ -79,7 +79,7 @@ class Layout:
 
 
 def lay_out(request: Request) -> Layout:
-    layout = Layout(faults=_weight_faults(request))
+    layout = Layout(faults=_weight_faults(request) + _epochs_faults(request))
     if request.natural:
         ends = _phase_ends(request, _budget_steps(request, layout), layout)
         if not layout.faults:
@@ -98,19 +98,31 @@ def _weight_faults(request: Request) -> list[str]:
         largest = max(sorted(request.offered), key=lambda n: done.pin(n).tokens, default=None)
         why = f"the largest, {_empty(request, largest)}" if largest else "there are no sources"
         faults.append(f"data.seq_len: no source has a window; {why}")
-    if request.train.epochs:
-        if request.phases[-1].weights != "natural":
+    return faults
+
+
+def _epochs_faults(request: Request) -> list[str]:
+    """Whatever keeps an `epochs` budget from drawing every window exactly that often."""
+    budget, faults = request.train.epochs, []
+    if budget is None:
+        return []
+    if request.phases[-1].weights != "natural":
+        faults.append(
+            f'phase[{len(request.phases) - 1}].weights: should be "natural" with train.epochs, '
+            "as the last phase takes what is left; or use train.tokens or train.steps"
+        )
+    for name in request.natural:
+        (cap, key), drawn = request.max_epochs(name), request.cursors[name]
+        if cap < budget:
             faults.append(
-                f'phase[{len(request.phases) - 1}].weights: should be "natural" with train.epochs, '
-                "as the last phase takes what is left; or use train.tokens or train.steps"
+                f"{key}: {cap:g} stops {name!r} short of train.epochs = {budget}; "
+                "raise the cap to that, or lower the budget"
             )
-        for name in request.natural:
-            epochs, key = request.max_epochs(name)
-            if epochs < request.train.epochs:
-                faults.append(
-                    f"{key}: {epochs:g} stops {name!r} short of train.epochs = "
-                    f"{request.train.epochs}; raise the cap to that, or lower the budget"
-                )
+        if drawn > budget * request.done.units(name):
+            faults.append(
+                f"train.epochs: {name!r} is already at {drawn / request.done.units(name):.2f} "
+                "epochs; raise the budget, or use train.tokens or train.steps"
+            )
     return faults
 
 

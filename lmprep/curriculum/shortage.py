@@ -14,6 +14,10 @@ def shortage_faults(request: Request, layout: Layout) -> list[str]:
         return []
     plan = request.done.changed(segments=[*request.done.segments, *layout.segments])
     needs, budget = plan.cursors_at(plan.steps), _fitting_budget(request, plan.steps)
+    if request.data.on_exhausted == "rebalance":
+        otherwise = ["add a source with room, as the others cannot take its share"]
+    else:
+        otherwise = ['set data.on_exhausted = "rebalance"'] if _can_rebalance(request) else []
     faults = []
     for name in layout.short:
         allowed, units = request.caps[name], plan.units(name)
@@ -27,15 +31,11 @@ def shortage_faults(request: Request, layout: Layout) -> list[str]:
             cap = math.ceil(Fraction(100 * needs[name], units)) / 100
             own_key = key_text("data", "sources", name, "max_epochs")
             fixes.insert(0, f"set {own_key} = {value_text(cap)}")
-        if request.data.on_exhausted == "error" and _can_rebalance(request):
-            fixes.append('set data.on_exhausted = "rebalance"')
-        elif request.data.on_exhausted == "rebalance":
-            fixes.append("add a source with room, as the others cannot take its share")
         unit = "runs" if plan.packing == "streams" else plan.packing
         faults.append(
             f"{key}: {name!r} runs out at step {step} of {plan.steps}: the plan needs "
             f"{needs[name]:,} of its {unit}, and the cap of {epochs:g} x {units:,} allows "
-            f"{allowed:,}. To fit, {', or '.join(fixes)}"
+            f"{allowed:,}. To fit, {', or '.join(fixes + otherwise)}"
         )
     return faults
 

@@ -142,12 +142,9 @@ def _fitted(preset: Preset, folders: list[Shards], max_tokens: int | None) -> Ta
         sizing = _shrunk(limits, folders, data, max_tokens)
     steps = max(sizing.steps, _affordable(replace(sizing, steps=_FEWEST_STEPS), max_tokens))
     epochs = steps * sizing.batch_size / sum(sizing.windows.values())
-    data_table = {
-        "seq_len": sizing.seq_len,
-        "packing": preset.packing,
-        "max_epochs": math.ceil(epochs),
-        "val_tail": data.val_tail,
-    }
+    data_table = {"seq_len": sizing.seq_len, "packing": preset.packing, "val_tail": data.val_tail}
+    if epochs > 1:
+        data_table["max_epochs"] = math.ceil(epochs)
     if epochs >= data.warn_epochs:
         data_table["warn_epochs"] = 0  # using the data up is the point
     table = {
