@@ -56,7 +56,8 @@ def frequency_bits_per_byte(curriculum: Curriculum) -> dict[str, float]:
     return scores
 
 
-def train(family: str, shards: Path, steps: int, folder: Path) -> None:
+def train(family: str, shards: Path, steps: int, folder: Path) -> str:
+    """Print the results by source, and return a row of the table in docs/models.md."""
     recipe = folder / "recipe.toml"
     shards_path = json.dumps(str(shards.resolve()))
     recipe.write_text(RECIPE.format(shards=shards_path, family=family, steps=steps))
@@ -65,16 +66,15 @@ def train(family: str, shards: Path, steps: int, folder: Path) -> None:
     curriculum, metrics = run.curriculum, run.metrics()
     plain = frequency_bits_per_byte(curriculum)
     ours = {source: metrics[-1]["eval"][source]["bits_per_byte"] for source in plain}
-    parameters = curriculum.recipe.model.parameter_count(curriculum.vocab_size)
-    print(f"{family}: {parameters:,} parameters, {metrics[-1]['tokens']:,} tokens")
+    print(f"{family}:")
     for source in plain:
         print(f"  {source}: {ours[source]:.3f} bits per byte, against {plain[source]:.3f}")
     mean, plain_mean = statistics.mean(ours.values()), statistics.mean(plain.values())
-    print(f"  mean of the sources: {mean:.3f}, against {plain_mean:.3f}")
     speed = statistics.median(line["tokens_per_second"] for line in metrics)
-    print(f"  {speed:,.0f} tokens/s")
     report(f"{family}, bits per byte against frequencies", mean / plain_mean, "times", at_most=0.9)
     report(f"{family}, whole process", cost.seconds, "s", at_most=300)
+    work = f"{metrics[-1]['tokens']:,} | {speed:,.0f} | {cost.seconds:.0f}"
+    return f"| `{family}` | {mean:.2f} | {plain_mean:.2f} | {work} |"
 
 
 def main() -> None:
@@ -82,10 +82,13 @@ def main() -> None:
     parser.add_argument("--family", action="append", choices=FAMILIES, help="default: all")
     args = parser.parse_args()
     args.work.mkdir(parents=True, exist_ok=True)
+    rows = []
     for family in args.family or FAMILIES:
         vocab_size, steps = FAMILIES[family]
         with tempfile.TemporaryDirectory(dir=args.work) as folder:
-            train(family, prepared_shards(args, vocab_size), steps, Path(folder))
+            rows.append(train(family, prepared_shards(args, vocab_size), steps, Path(folder)))
+    print("| Family | Bits per byte | Token frequencies | Tokens trained | Tokens/s | Seconds |")
+    print("|---|---|---|---|---|---|", *rows, sep="\n")
 
 
 if __name__ == "__main__":
