@@ -86,14 +86,14 @@ class Group(Record):
 class Settings(Record):
     """All that decides which documents a source's inputs give."""
 
-    text_fields: list[str]
-    text_mode: TextMode
-    separator: str | None
-    encoding: str | None
-    min_chars: int
-    val_fraction: float
-    dedup: Dedup
-    exclude: str | None  # a hash of the excluded n-grams
+    text_fields: list[str] = []  # noqa: RUF012
+    text_mode: TextMode = "file"
+    separator: str | None = None
+    encoding: str | None = None
+    min_chars: int = 0
+    val_fraction: float = 0.0
+    dedup: Dedup = "none"
+    exclude: str | None = None  # a hash of the excluded n-grams
 
 
 class Source(Record):

@@ -81,7 +81,6 @@ def ingest(
             min_chars=min_chars,
             val_fraction=0 if any(file.held_out for file in files.values()) else val_fraction,
             dedup=dedup,
-            exclude=None,
         )
         for name, files in found.files.items()
     }
@@ -130,8 +129,8 @@ def _update(
     if found.excluded:
         from lmprep.prep.exclusion import save_exclusions
 
-        settings = next(iter(sources.values())).settings
-        exclude = save_exclusions(found.excluded, settings, folder / WORK_FOLDER)
+        encoding = next(filter(None, (each.settings.encoding for each in sources.values())), None)
+        exclude = save_exclusions(found.excluded, encoding, folder / WORK_FOLDER)
     sources = {
         name: _complete(source, _in_stored_order(found.files[name], old), old, name, exclude)
         for name, source in sources.items()

@@ -184,10 +184,11 @@ def _val_source(name: str | None, inputs: Inputs) -> str:
     return name
 
 
-def _pattern(listing: Listing, paths: list[str]) -> str:
-    """A PATH that names `paths`."""
-    below = paths[0] if len(paths) == 1 else re.sub(r"\d+$", "", os.path.commonprefix(paths)) + "*"
-    return f"{listing.root.rstrip('/')}/{below}"
+def _patterns(listing: Listing, paths: list[str], others: list[str]) -> list[str]:
+    """PATHs that name `paths` and none of `others`: one glob if it can be done, else the files."""
+    start = re.sub(r"\d+$", "", os.path.commonprefix(paths))  # noqa: RUF071 (by characters)
+    by_glob = len(paths) > 1 and not any(other.startswith(start) for other in others)
+    return [f"{listing.root.rstrip('/')}/{path}" for path in ([f"{start}*"] if by_glob else paths)]
 
 
 def _refuse_splits(source: str, listing: Listing, chosen: dict[str, Format]) -> None:
@@ -195,18 +196,18 @@ def _refuse_splits(source: str, listing: Listing, chosen: dict[str, Format]) -> 
     if not held_out:
         return
     val = [path for path in held_out if re.search("val|dev", path.lower())] or held_out
-    patterns = [_pattern(listing, train), _pattern(listing, val)]
-    if any(
-        pattern.endswith("/*") and "/" not in pattern[len(listing.root) + 1 :]
-        for pattern in patterns
-    ):
-        patterns = [_pattern(listing, train[:1]), _pattern(listing, val[:1])]
-    training, validation = (shlex.quote(f"{source}={pattern}") for pattern in patterns)
+
+    def arguments(name: str, paths: list[str], flag: str = "") -> str:
+        patterns = _patterns(listing, paths, sorted(chosen.keys() - set(paths)))
+        words = [flag + shlex.quote(f"{name}={pattern}") for pattern in patterns[:4]]
+        return " ".join(words + ["..."] * (len(patterns) > 4))
+
+    command = f"lmprep ingest {arguments(source, train)}"
     shown = ", ".join(listing.files[path].shown for path in held_out[:3])
     raise LmprepError(
         f"{shown}{' and more' if len(held_out) > 3 else ''}: named like a validation or test "
         "split, beside a train split, so lmprep will not train on it unasked. Name each split:\n"
-        f"  to hold it out:  lmprep ingest {training} --val {validation} ...\n"
-        f"  to train on it:  lmprep ingest {training} {shlex.quote(f'extra={patterns[1]}')} ...\n"
-        f"  to leave it out: lmprep ingest {training} ..."
+        f"  to hold it out:  {command} {arguments(source, val, '--val ')}\n"
+        f"  to train on it:  {command} {arguments(f'{source}-extra', val)}\n"
+        f"  to leave it out: {command}"
     )

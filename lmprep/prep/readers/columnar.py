@@ -68,6 +68,22 @@ def field_names(piece: Piece, settings: Settings) -> list[str] | None:
         return _open_arrow(file)[0].names or None
 
 
+def _may_hold(type: pa.DataType, steps: list[str]) -> bool:
+    """Whether a nested path can lead anywhere in a value of this type."""
+    if not steps or steps[0] == "*" or pa.types.is_map(type) or pa.types.is_null(type):
+        return True
+    if pa.types.is_struct(type):
+        return steps[0] in type.names and _may_hold(type.field(steps[0]).type, steps[1:])
+    is_list = pa.types.is_nested(type) and hasattr(type, "value_type")
+    return is_list and _may_hold(type.value_type, steps[steps[0].isdecimal() :])
+
+
+def _nested_names(field: pa.Field) -> list[str]:
+    if not pa.types.is_struct(type := getattr(field.type, "value_type", field.type)):
+        return [field.name]
+    return [f"{field.name}.{name}" for child in type for name in _nested_names(child)]
+
+
 def _columns(piece: Piece, schema: pa.Schema, paths: list[str]) -> list[str]:
     columns = []
     for path in paths or schema.names:
@@ -75,6 +91,8 @@ def _columns(piece: Piece, schema: pa.Schema, paths: list[str]) -> list[str]:
             raise no_such_field(piece.shown, path, schema.names)
         if schema.names.count(name) > 1:
             raise LmprepError(f"{piece.shown} has several columns named {name!r}; rename them")
+        if not _may_hold(schema.field(name).type, path.removeprefix(name).split(".")[1:]):
+            raise no_such_field(piece.shown, path, [n for f in schema for n in _nested_names(f)])
         columns.append(name)
     return list(dict.fromkeys(columns))
 

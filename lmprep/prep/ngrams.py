@@ -1,0 +1,117 @@
+"""Hashes of word n-grams, and MinHash signatures of them.
+
+A word is a run of letters and digits, in lower case. In scripts that are written without spaces,
+each character is a word.
+"""
+
+import functools
+import re
+import unicodedata
+
+import numba
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from lmprep.prep.parts import text_buffers
+
+SIGNATURE_LENGTH = 120
+
+_ALONE = 1 << 31  # set on a character that is a word by itself
+_TABLE_SIZE = 0x20000  # beyond it lie only ideographs, tags and private use
+_UNSPACED = re.compile(  # Thai, Lao, Tibetan, Burmese; Khmer; kana and ideographs
+    "[\u0e00-\u109f\u1780-\u17ff\u2e80-\u9fff\uf900-\ufaff\uff66-\uff9f]"
+)
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_SEEDS = np.array([xxhash.xxh32_intdigest(b"", n) for n in range(2 * SIGNATURE_LENGTH)], np.uint32)
+
+
+@functools.cache
+def _letters() -> np.ndarray:
+    """By code point: its lower case if it can be part of a word, else 0."""
+    table = np.zeros(_TABLE_SIZE, np.uint32)
+    for code, character in enumerate(map(chr, range(_TABLE_SIZE))):
+        if unicodedata.category(character)[0] in "LNM":
+            table[code] = ord(character.lower()[0]) | (_ALONE if _UNSPACED.match(character) else 0)
+    return table
+
+
+@numba.njit(cache=True, nogil=True)
+def _mix(value: np.uint64) -> np.uint64:
+    value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    value = (value ^ (value >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return value ^ (value >> np.uint64(31))
+
+
+@numba.njit(cache=True, nogil=True)
+def _hash_words(text: np.ndarray, letters: np.ndarray, words: np.ndarray) -> int:
+    """Fill `words` from valid UTF-8, and say how many there are."""
+    count, at, word = 0, 0, np.uint64(0)
+    while at < len(text):
+        code = np.int64(text[at])
+        at += 1
+        if code >= 0x80:
+            more = 1 + (code >= 0xE0) + (code >= 0xF0)
+            code &= 0x3F >> more
+            for _ in range(more):
+                code = code << 6 | np.int64(text[at]) & 0x3F
+                at += 1
+        letter = np.int64(letters[code]) if code < len(letters) else code | _ALONE
+        if word and (letter == 0 or letter >= _ALONE):
+            words[count], word = _mix(word), np.uint64(0)
+            count += 1
+        if letter >= _ALONE:
+            words[count] = _mix(np.uint64(letter))
+            count += 1
+        elif letter:
+            word = (word + np.uint64(letter)) * _GOLDEN
+    if word:
+        words[count] = _mix(word)
+        count += 1
+    return count
+
+
+@numba.njit(cache=True, nogil=True)
+def _hash_ngrams(
+    data: np.ndarray, bounds: np.ndarray, letters: np.ndarray, n: int, short_too: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    hashes = np.empty((bounds[-1] - bounds[0]) // 2 + len(bounds), np.uint64)  # a word, a gap
+    starts = np.zeros(len(bounds), np.int64)
+    for document in range(len(bounds) - 1):
+        words = hashes[starts[document] :]  # each n-gram then takes the place of its first word
+        count = _hash_words(data[bounds[document] : bounds[document + 1]], letters, words)
+        length = min(n, count) if short_too and count else n
+        for first in range(count - length + 1):
+            total = np.uint64(0)
+            for offset in range(length):
+                total = total * _GOLDEN + words[first + offset]
+            words[first] = _mix(total)
+        starts[document + 1] = starts[document] + max(count - length + 1, 0)
+    return hashes[: starts[-1]], starts
+
+
+def ngram_hashes(texts: pa.Array, n: int, *, short_too: bool) -> tuple[np.ndarray, np.ndarray]:
+    """All the texts' hashes, and where each text's start. `short_too` hashes a short text whole."""
+    bounds, data = text_buffers(texts)
+    view, bounds = np.frombuffer(data, np.uint8), bounds.copy()
+    view.flags.writeable = False  # one type, so one compilation
+    return _hash_ngrams(view, bounds, _letters(), n, short_too)
+
+
+@numba.njit(cache=True, nogil=True)
+def _least(
+    hashes: np.ndarray, starts: np.ndarray, factors: np.ndarray, masks: np.ndarray
+) -> np.ndarray:
+    least = np.full((len(starts) - 1, len(factors)), 0xFFFFFFFF, np.uint32)
+    for document in range(len(starts) - 1):
+        row = least[document]
+        for at in range(starts[document], starts[document + 1]):
+            value = np.uint32(hashes[at])
+            for k in range(len(factors)):
+                row[k] = min(row[k], np.uint32(np.uint32(value ^ masks[k]) * factors[k]))
+    return least
+
+
+def minhashes(hashes: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """[texts, SIGNATURE_LENGTH]. Two rows agree in a column as often as their n-grams overlap."""
+    return _least(hashes, starts, _SEEDS[:SIGNATURE_LENGTH] | 1, _SEEDS[SIGNATURE_LENGTH:])
