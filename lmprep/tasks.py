@@ -97,7 +97,9 @@ def _ray(workers: int | None) -> Iterator[Runner]:
                 "--engine ray found no cluster; start one with `ray start --head`, "
                 "or set RAY_ADDRESS to the head node's HOST:PORT"
             ) from error
-    remote = ray.remote(num_cpus=1, max_retries=5)(lambda function, task: function(task))
+    remote = ray.remote(name="lmprep", num_cpus=1, max_retries=5)(
+        lambda function, task: function(task)
+    )
     running = set()
 
     def submit(function: Callable[[Any], Any], task: Any) -> Callable[[], Any]:

@@ -1,5 +1,7 @@
 """The `lmprep` program: finds a command, and turns a user's mistake into a short message."""
 
+import atexit
+import gc
 import importlib
 import os
 import sys
@@ -72,4 +74,8 @@ def cli() -> None:
 
 
 def main() -> None:
+    # Importing numba, pyarrow or torch makes many long-lived objects. Scanning them for cycles,
+    # on the way and again at exit, would be a third of the time of a short command.
+    gc.set_threshold(100_000, 20, 20)
+    atexit.register(gc.freeze)
     cli(prog_name="lmprep")

@@ -1,0 +1,89 @@
+"""The page, as a real browser shows it."""
+
+import os
+import shutil
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+import lmprep
+from tests.shards.helpers import made_up_shards
+from tests.tools.conftest import ODD_NAME
+from tests.train.helpers import write_recipe
+
+OFFLINE = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = shutil.which("chromium") or shutil.which("google-chrome")
+    if not program and not os.environ.get("CI"):
+        pytest.skip("needs chromium on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=OFFLINE)
+
+
+@pytest.fixture
+def show(browser, command, tmp_path):
+    def open_report(path, width=1280):
+        out, requests = tmp_path / "report.html", []
+        command("report", path, "-o", out)
+        page = browser.new_page(viewport={"width": width, "height": 800}, offline=True)
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(out.as_uri())
+        assert requests == [out.as_uri()]
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        return page
+
+    return open_report
+
+
+def rows(page, title):
+    found = page.locator("figure", has=page.get_by_role("heading", name=title)).locator("tbody tr")
+    return {cells[0]: cells[1:] for cells in (row.split("\t") for row in found.all_inner_texts())}
+
+
+@pytest.mark.parametrize("width", [1280, 360])
+def test_a_run(project, show, width):
+    page, ledger = show(project / "run", width), lmprep.ledger(project / "run")
+    assert page.locator("b, script, td i, svg i").count() == 0
+    assert page.locator("svg").count() == 4
+    assert {ODD_NAME, "$x^$ <i>"} <= set(page.locator("svg text").all_text_contents())
+    for mark in ("rollback-13", "resume-16", "amendment-16"):
+        assert page.locator(f"svg #{mark} path").count() == 2  # once in each loss chart
+    seen = ledger["sources"][ODD_NAME]
+    assert rows(page, "Tokens after 28 steps")[ODD_NAME][0] == f"{seen['sampled_tokens']:,}"
+    loss = lmprep.evaluate(project / "run")["sources"]["plain"]["loss"]
+    assert float(rows(page, "Held-out results")["plain"][1]) == pytest.approx(loss, abs=1e-3)
+    assert len(rows(page, "Hashes")[ODD_NAME][0]) >= 16
+
+
+def test_a_recipe_with_many_sources(tmp_path, show):
+    shards = made_up_shards(tmp_path / "shards", {f"s{n}": 10**6 * (n + 1) for n in range(40)})
+    page = show(write_recipe(tmp_path, shards, train={"steps": 5000}), 360)
+    assert len(rows(page, "Tokens after 5,000 steps")) == 41
+    assert "(others)" in page.locator(".legend li").all_inner_texts()
+
+
+def test_a_corpus_and_its_shards(project, show):
+    documents = list(lmprep.documents(project / "shards", source=ODD_NAME, split="train"))
+    page = show(project / "corpus", 360)
+    assert rows(page, "Sizes")[ODD_NAME][0] == str(len(documents))
+    assert rows(page, "Input rows")[ODD_NAME] == ["302", "1", "1", "300", "0"]
+    page = show(project / "shards")
+    size = sum(len(document["text"].encode()) for document in documents)
+    tokens = sum(len(document["ids"]) for document in documents)
+    assert rows(page, "Sizes")[ODD_NAME][1::2] == [f"{tokens:,}", f"{size / tokens:.2f}"]
+    assert page.locator("svg").count() == 1
+
+
+def test_only_an_earlier_report_is_replaced(project, command, tmp_path):
+    out = tmp_path / "page.html"
+    for _ in range(2):
+        command("report", project / "corpus", "-o", out)
+    out.write_text("mine")
+    assert (
+        "not an lmprep report"
+        in command("report", project / "corpus", "-o", out, fails=True).stderr
+    )
+    assert out.read_text() == "mine"
