@@ -203,10 +203,21 @@ class StoredRun:
         """Held-out results by step, beginning with the weights that the run started from."""
         return {r["step"]: r["eval"] for r in (*self.events(), *self.metrics()) if "eval" in r}
 
+    def lost_checkpoint(self) -> Path | None:
+        """The one at which the run last stopped or resumed, if it is gone and none is newer."""
+        for event in reversed(self.events()):
+            if event.get("event") in ("finish", "stop", "resume", "rollback"):
+                step = event.get("to_step", event["step"])
+                lost = all(checkpoint_step(path) < step for path in self.checkpoints())
+                return checkpoint_path(self.folder, step) if lost else None
+        return None
+
     def faults(self) -> list[str]:
         """Every checkpoint's files, and the logs as far as a checkpoint vouches for them."""
         checkpoints = self.checkpoints()
         faults = [] if checkpoints else [f"{self.folder / CHECKPOINTS_NAME} holds no checkpoint"]
+        if lost := self.lost_checkpoint():
+            faults.append(f"{lost} is missing")
         for checkpoint in checkpoints:
             if damage := checkpoint_faults(checkpoint):
                 faults += damage

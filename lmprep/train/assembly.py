@@ -98,7 +98,7 @@ def describe(run: Run) -> None:
         warn('train.parallel = "fsdp" shards nothing in one process; start several with torchrun')
 
 
-def write_manifest(folder: Path, start: Start) -> None:
+def _write_manifest(folder: Path, start: Start) -> None:
     stored = start.curriculum.to_stored(folder)
     RunManifest(curriculum=stored, schedule=start.schedule, started_from=start.started_from).write(
         folder
@@ -107,6 +107,7 @@ def write_manifest(folder: Path, start: Start) -> None:
 
 def begin_folder(run: Run, start: Start) -> None:
     """Measure and save the starting weights, so that there is always a checkpoint to return to."""
+    run.world.on_leader(lambda: _write_manifest(run.folder, start))
     held_out = run.evaluate()
     run.world.on_leader(lambda: logs.rewind_logs(run.folder, start.step))
     details = {"from": start.started_from, "weights_only": start.kind == "weights"}
@@ -142,4 +143,4 @@ def resume_folder(run: Run, start: Start) -> None:
     run.event("resume", start.step, ranks=run.world.size, changes=start.changes)
     if start.amended:
         run.event("amend", start.step, changes=start.changes)
-    run.world.on_leader(lambda: write_manifest(run.folder, start))
+    run.world.on_leader(lambda: _write_manifest(run.folder, start))

@@ -13,6 +13,7 @@ from torch import Tensor
 from lmprep.curriculum.curriculum import Curriculum
 from lmprep.curriculum.run_folder import (
     CheckpointManifest,
+    RunManifest,
     checkpoint_step,
     find_checkpoint,
     list_checkpoints,
@@ -131,9 +132,12 @@ def load_model(
     run_or_checkpoint: StrPath, device: torch.device
 ) -> tuple[LanguageModel, Curriculum, int]:
     """The model in evaluation mode, its curriculum, and the steps behind its weights."""
-    checkpoint = find_checkpoint(Path(run_or_checkpoint))
+    folder = Path(run_or_checkpoint)
+    checkpoint = find_checkpoint(folder)
     manifest = CheckpointManifest.read(checkpoint)
-    curriculum = Curriculum.from_stored(manifest.curriculum, checkpoint)
+    # A run's own manifest is the newer word on where its shards are.
+    stored = manifest if checkpoint == folder else RunManifest.read(folder)
+    curriculum = Curriculum.from_stored(stored.curriculum, folder)
     with torch.random.fork_rng(devices=[]):
         model = new_model(curriculum)
     load_weights(model, checkpoint)

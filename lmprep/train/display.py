@@ -63,12 +63,12 @@ def _panel(status: Status) -> Any:
     def text(words: str, style: str = "") -> Text:
         return Text(printable(words), style, no_wrap=True, overflow="ellipsis")
 
-    top = Table.grid(padding=(0, 2))
+    top = Table.grid("", "", "", Column(max_width=18), padding=(0, 2))
     top.add_row(
         text(f"step {status.step:,}/{status.total_steps:,}", "bold"),
-        ProgressBar(status.total_steps, status.step, width=20),
+        ProgressBar(status.total_steps, status.step, width=16),
         text(f"ETA {format_duration(status.seconds_left)}"),
-        text(status.phase[:20], "dim"),
+        text(status.phase, "dim"),
     )
     figures = [Column(name, justify="right") for name in ("epochs", "held-out loss")]
     sources = Table(

@@ -62,6 +62,12 @@ class Guard:
         """A new mixture has its own level of loss, which is no spike."""
         self.state.losses.clear()
 
+    def next_rollback_steps(self) -> int | None:
+        """How far a rollback at the next step would reach; None if none is in sight."""
+        if self.state.nonfinite_steps:
+            return self._steps_to_undo(self.state.nonfinite_steps + 1)
+        return self.settings.skip_steps if self.settings.spike_factor else None
+
     def lowered_lr_factor(self) -> float:
         factor, settings = self.state.lr_factor, self.settings
         return min(factor, max(factor * settings.rollback_lr_factor, settings.rollback_lr_floor))
@@ -88,9 +94,12 @@ class Guard:
         state.nonfinite_steps += 1
         if state.nonfinite_steps <= self.settings.max_nonfinite_steps:
             return Skip("non_finite")
-        # The update just before these steps may be what broke the weights.
-        steps = max(self.settings.skip_steps, state.nonfinite_steps + 1)
+        steps = self._steps_to_undo(state.nonfinite_steps)
         return Rollback(f"{state.nonfinite_steps} steps in a row were not finite", steps)
+
+    def _steps_to_undo(self, nonfinite_steps: int) -> int:
+        """The update just before a run of non-finite steps may be what broke the weights."""
+        return max(self.settings.skip_steps, nonfinite_steps + 1)
 
     def _max_norm(self) -> float:
         settings, norms = self.settings, self.state.norms

@@ -48,7 +48,8 @@ def _groups(model: LanguageModel, settings: OptimizerSettings) -> list[dict[str,
     """A group per role; for `layerwise_sgd`, per role in each block."""
     blocks = model.repeated_blocks() if settings.name == "layerwise_sgd" else []
     layers = {id(p): number for number, block in enumerate(blocks) for p in block.parameters()}
-    roles, groups = model.roles(), {}
+    roles = model.roles()
+    groups: dict[tuple[Role, int | None], dict[str, Any]] = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             role = roles[name]
@@ -97,7 +98,7 @@ class Optimizers:
 
     def load_state(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         """Replace all state by whole tensors from `state`. The settings stay the recipe's."""
-        owners = {}
+        owners: dict[int, torch.optim.Optimizer] = {}
         for part in self.parts:
             part.state.clear()
             owners |= {id(p): part for group in part.param_groups for p in group["params"]}

@@ -15,11 +15,14 @@ from torch.utils.checkpoint import checkpoint
 
 from lmprep.curriculum.training_settings import TrainSettings
 from lmprep.errors import LmprepError
-from lmprep.train.models.base import LanguageModel
+from lmprep.train.models.base import LanguageModel, Output
 from lmprep.train.models.custom import CustomModel
 from lmprep.train.world import World
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+# FSDP2 hooks the tensors that a model returns, and older releases look only inside known types.
+torch.export.register_dataclass(Output)
 
 
 def local_part(tensor: Tensor) -> Tensor:
@@ -63,7 +66,7 @@ def _compile(model: LanguageModel, mode: str) -> None:
     torch._dynamo.config.recompile_limit = 64  # each growth and each batch shape is a new graph
     model.compile_loss = True
     for unit in model.repeated_blocks() or [model]:
-        unit.compile(mode=mode)
+        unit.forward = torch.compile(unit.forward, mode=mode)
 
 
 def _shard(model: LanguageModel, world: World) -> None:
@@ -85,10 +88,10 @@ class Parallel:
         self.sharded = settings.parallel == "fsdp" and world.size > 1
         if world.device.type == "cuda" and self.precision != "fp32":
             torch.set_float32_matmul_precision("high")
+        if settings.compile:  # first: dynamo would not look inside a recomputed call
+            _compile(model, settings.compile_mode)
         if settings.activation_checkpointing:
             _recompute(model)
-        if settings.compile:
-            _compile(model, settings.compile_mode)
         self.forward: nn.Module = model
         if self.sharded:
             _shard(model, world)

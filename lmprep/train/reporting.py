@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from lmprep.curriculum.curriculum import Curriculum
+from lmprep.curriculum.plans import Segment
 from lmprep.curriculum.run_folder import HeldOut, Progress
 from lmprep.progress import note, warn
-from lmprep.train.display import Status, is_live, open_display
+from lmprep.train.display import SHOWN_SOURCES, Status, is_live, open_display
 from lmprep.train.guard import Apply, Skip
 from lmprep.train.learner import Outcome
 from lmprep.train.logs import append_metrics
@@ -93,6 +94,14 @@ class Reporter:
         """For the results that come without a step: those of the starting weights."""
         self._track({"step": step, "eval": held_out})
         self._show_held_out(step, held_out)
+        self._opened = time.perf_counter()
+
+    def phase_begins(self, segment: Segment) -> None:
+        if len(self.plan.segments) > 1:
+            most = sorted(segment.quotas.items(), key=lambda item: -item[1])
+            shares = [f"{name} {draws / segment.draws:.1%}" for name, draws in most if draws]
+            shown = ", ".join(shares[:SHOWN_SOURCES]) + ("..." if shares[SHOWN_SOURCES:] else "")
+            note(f"step {segment.first_step:,}: phase {segment.name!r} draws {shown}")
 
     def step(
         self,
@@ -115,7 +124,8 @@ class Reporter:
             append_metrics(self.folder, record)
             self._track(record)
             self.logged = Tally()
-        if log if not self.live else self.shown.seconds >= REFRESH_SECONDS:
+        refresh = self.shown.seconds >= REFRESH_SECONDS if self.live else log
+        if refresh:
             self.show(self._status(progress, lr))
             self.shown = Tally()
         self._show_held_out(progress.step, held_out)
@@ -127,6 +137,7 @@ class Reporter:
         self, progress: Progress, outcome: Outcome, verdict: Apply | Skip, lr: float
     ) -> dict[str, Any]:
         tally, applied = self.logged, isinstance(verdict, Apply)
+        cursors, earlier = (self.plan.cursors_at(progress.step - n) for n in (0, tally.steps))
         return {
             "step": progress.step,
             "loss": outcome.loss if applied else None,
@@ -138,7 +149,8 @@ class Reporter:
             "grad_norm": outcome.norm,
             "max_norm": verdict.max_norm if isinstance(verdict, Apply) else None,
             "tokens_per_second": round(tally.tokens / tally.seconds, 1),
-            "epochs": self._epochs(self.plan.cursors_at(progress.step)),
+            "epochs": self._epochs(cursors),
+            "draws": {name: draws - earlier[name] for name, draws in cursors.items()},
             **({"skipped": verdict.reason} if isinstance(verdict, Skip) else {}),
             **({"stats": tally.ratios()} if tally.stats else {}),
         }
@@ -171,7 +183,7 @@ class Reporter:
 
 
 @contextmanager
-def open_reporter(folder: Path, curriculum: Curriculum, *, track: bool) -> Iterator[Reporter]:
+def open_reporter(folder: Path, curriculum: Curriculum, track: bool) -> Iterator[Reporter]:
     recipe = curriculum.recipe
     with ExitStack() as stack:
         names = recipe.log.trackers if track else []

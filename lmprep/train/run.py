@@ -1,6 +1,8 @@
 """A run in progress: its counters, and all that the loop does besides learning."""
 
+import math
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -49,13 +51,11 @@ class Run:
     def __post_init__(self) -> None:
         self.recipe, self.plan = self.curriculum.recipe, self.curriculum.plan
         self.world = self.learner.world
-        self._batches: Any = None
+        self._batches: Iterator[Batch] | None = None
         self._began = self._step_seconds = 0.0
 
     def close(self) -> None:
         """Stop reading ahead. The next step opens a stream at the position then."""
-        if self._batches is not None:
-            self._batches.close()
         self._batches = None
 
     def event(self, name: str, step: int, **details: Any) -> None:
@@ -73,9 +73,11 @@ class Run:
             world = self.world
             stream = BatchStream(self.curriculum, world.rank, world.size, self.progress.step)
             self._batches = iter(stream)
-        batch: Batch = next(self._batches)
-        if batch.step == self.plan.segment_at(batch.step).first_step:
+        batch = next(self._batches)
+        if (segment := self.plan.segment_at(batch.step)).first_step == batch.step:
             self.guard.expect_new_losses()
+            if self.reporter:
+                self.reporter.phase_begins(segment)
         return batch
 
     def grow(self) -> None:
@@ -149,7 +151,8 @@ class Run:
     def save_if_due(self, held_out: HeldOut) -> None:
         if self._save_due():
             losses = [found["loss"] for found in held_out.values()]
-            self.save(sum(losses) / len(losses) if losses else None)
+            mean = sum(losses) / len(losses) if losses else math.nan
+            self.save(mean if math.isfinite(mean) else None)
 
     def save(self, held_out_loss: float | None = None) -> None:
         step, guard = self.progress.step, self.guard
@@ -169,11 +172,25 @@ class Run:
 
         def write() -> None:
             checkpoints.write_checkpoint(path, files, describe)
-            watching = guard.settings.spike_factor
-            back = _last_good_step(step + 1, guard.settings.skip_steps) if watching else None
+            reach = guard.next_rollback_steps()
+            back = None if reach is None else _last_good_step(step + 1, reach)
             checkpoints.prune(self.folder, self.recipe.checkpoint, back)
 
         self.world.on_leader(write)
+
+    def end(self, reason: str) -> None:
+        """Record why this session ends, and have its last checkpoint vouch for that too."""
+        step = self.progress.step
+        if step == self.plan.steps:
+            self.event("finish", step)
+        else:
+            self.event("stop", step, reason=reason)
+
+        def vouch() -> None:
+            path, marks = checkpoint_path(self.folder, step), logs.log_marks(self.folder)
+            CheckpointManifest.read(path).model_copy(update={"logs": marks}).write(path)
+
+        self.world.on_leader(vouch)
 
     def restore(self, checkpoint: Path, *, moments: bool = True) -> None:
         """Take up the state of a sound checkpoint."""

@@ -10,18 +10,11 @@ from typing import Any
 
 import torch
 
-from lmprep.curriculum.ledger import ledger_at
 from lmprep.curriculum.recipe_file import apply_overrides, read_table, value_text
-from lmprep.curriculum.run_folder import CheckpointManifest, StoredRun, checkpoint_path
 from lmprep.errors import LmprepError, require
 from lmprep.files import LOCK_NAME, StrPath, locked
-from lmprep.progress import note
-from lmprep.train import assembly
-from lmprep.train.loop import train
-from lmprep.train.memory import memory_advice
-from lmprep.train.reporting import open_reporter
+from lmprep.train.session import run_session
 from lmprep.train.starting import Request, Start, announce, find_origin, plan_start
-from lmprep.train.stopping import catching_signals
 from lmprep.train.world import World, join_world
 
 DRY_RUN_STEPS = 4
@@ -92,7 +85,7 @@ def _train(request: Request, world: World, stop_after: int | None) -> dict[str, 
         start = _plan_start(request, world)
         if not held:
             world.on_leader(lambda: _lock_unchanged(request, start, stack))
-        return _session(request, start, world, stop_after, track=True)
+        return run_session(request, start, world, stop_after, track=True)
 
 
 def _lock(folder: Path, stack: ExitStack) -> bool:
@@ -104,65 +97,6 @@ def _lock_unchanged(request: Request, start: Start, stack: ExitStack) -> None:
     _lock(request.out, stack)
     if start.kind != "resume" and find_origin(request)[0]:
         raise LmprepError(f"another trainer has just written to {request.out}; run this again")
-
-
-def _session(
-    request: Request, start: Start, world: World, stop_after: int | None, *, track: bool
-) -> dict[str, Any]:
-    """Train from `start` until the end, `stop_after` or a signal."""
-    out, curriculum = request.out, start.curriculum
-    steps = curriculum.plan.steps
-    last_step = steps if stop_after is None else min(stop_after, steps)
-    if start.kind == "resume" and start.step >= last_step and not (start.changes or start.amended):
-        if world.leads:
-            note(f"{out} is already at step {start.step:,} of {steps:,}; nothing to do")
-        return world.on_leader(lambda: _result(out, start, start.step, None))
-    with (
-        catching_signals() as stop,
-        memory_advice(curriculum.recipe, world.size),
-        ExitStack() as stack,
-    ):
-        learner = assembly.build_learner(start, request.recipe.parent, world, stop.is_made)
-        run = assembly.build_run(out, start, learner, last_step)
-        stack.callback(run.close)
-        if start.kind == "resume":
-            assembly.resume_folder(run, start)
-        else:
-            world.on_leader(lambda: assembly.write_manifest(out, start))
-        if world.leads:
-            assembly.describe(run)
-            run.reporter = stack.enter_context(open_reporter(out, curriculum, track=track))
-        if start.kind != "resume":
-            assembly.begin_folder(run, start)
-        train(run)
-        step = run.progress.step
-        signal_name = next(filter(None, world.gather(stop.signal_name)), None)
-        if step == steps:
-            run.event("finish", step)
-        else:
-            run.event("stop", step, reason=signal_name or "stop_after")
-            if signal_name and world.leads:
-                note(f"{signal_name}: saved step {step:,}; the same command resumes")
-    return world.on_leader(lambda: _result(out, start, step, signal_name))
-
-
-def _result(out: Path, start: Start, step: int, signal_name: str | None) -> dict[str, Any]:
-    stored, steps = StoredRun(out), start.curriculum.plan.steps
-    checkpoint = checkpoint_path(out, step)
-    progress = CheckpointManifest.read(checkpoint).progress
-    held_out = {at: found for at, found in stored.evaluations().items() if at <= step}
-    return {
-        "steps": step,
-        "total_steps": steps,
-        "tokens": progress.tokens,
-        "data_digest": progress.data_digest,
-        "checkpoint": str(checkpoint),
-        "stopped_by": None if step == steps else signal_name or "stop_after",
-        "dry_run": False,
-        "eval_before": held_out[min(held_out)] if held_out else {},
-        "eval_after": held_out[max(held_out)] if len(held_out) > 1 else {},
-        "ledger": ledger_at(start.curriculum, step, progress.skipped),
-    }
 
 
 def _scratch_folder(out: StrPath | None, world: World, stack: ExitStack) -> Path:
@@ -186,7 +120,7 @@ def _dry_run(
     last = start.step + DRY_RUN_STEPS if stop_after is None else stop_after
     last = min(last, start.curriculum.plan.steps)
     request = Request(request.recipe, scratch, request.overrides)
-    result = _session(request, start, world, (start.step + last) // 2, track=False)
+    result = run_session(request, start, world, (start.step + last) // 2, track=False)
     if result["stopped_by"] in (None, "stop_after"):
-        result = _session(request, _plan_start(request, world), world, last, track=False)
+        result = run_session(request, _plan_start(request, world), world, last, track=False)
     return result | {"dry_run": True, "checkpoint": None}

@@ -70,6 +70,8 @@ def find_origin(request: Request) -> tuple[bool, Path | None]:
                 "give --from a new output folder, or leave it out to resume this run"
             )
         if stored.checkpoints() or read_log(out / METRICS_NAME):
+            if lost := stored.lost_checkpoint():
+                warn(f"{lost} is missing; falling back to the checkpoint before")
             return True, stored.checkpoint
         # Otherwise it ended before its first checkpoint was whole, and nothing was trained.
     elif taken := [n for n in (CHECKPOINTS_NAME, METRICS_NAME, EVENTS_NAME) if (out / n).exists()]:

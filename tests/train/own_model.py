@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import zlib
+from collections import Counter
 
 import torch
 from torch import nn
@@ -19,13 +20,14 @@ def _key(row):
 
 
 def plant(monkeypatch, recipe, faults):
-    """`faults` maps a step to "nan", "spike" or a signal's name. Its last row sets that off.
+    """`faults` maps a step to "nan", "spike" or a signal's name. One of its rows sets that off.
 
     Going by the row makes a fault strike again when a step is replayed, on one rank only.
     """
-    keys = {batch.step: _key(batch.input_ids[-1]) for batch in open_stream(recipe)}
-    assert len(set(keys.values())) == len(keys)
-    monkeypatch.setenv(FAULTS, json.dumps({keys[step]: fault for step, fault in faults.items()}))
+    rows = {batch.step: list(map(_key, batch.input_ids)) for batch in open_stream(recipe)}
+    counts = Counter(key for keys in rows.values() for key in keys)
+    unique = {step: [key for key in rows[step] if counts[key] == 1][-1] for step in faults}
+    monkeypatch.setenv(FAULTS, json.dumps({unique[step]: fault for step, fault in faults.items()}))
 
 
 class Model(nn.Module):

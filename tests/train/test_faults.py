@@ -1,6 +1,7 @@
 """Planted faults. After each, nothing is lost or counted twice, and the audit passes."""
 
 import json
+import shutil
 import signal
 
 import pytest
@@ -209,10 +210,25 @@ def test_a_run_with_no_sound_checkpoint_is_not_started_again(recipe, clean):
         train(recipe, clean.folder)
 
 
+@pytest.mark.parametrize("log", ["metrics.jsonl", "events.jsonl"])
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_checkpoints_vouch_for_the_logs(clean, damage):
-    DAMAGE[damage](clean.folder / "metrics.jsonl")
-    assert ["metrics.jsonl" in fault for fault in clean.faults()] == [True]
+def test_checkpoints_vouch_for_the_logs(clean, log, damage):
+    DAMAGE[damage](clean.folder / log)
+    assert [log in fault for fault in clean.faults()] == [True]
+
+
+def test_a_deleted_latest_checkpoint_is_noticed(recipe, clean, tmp_path, capsys):
+    run = train(recipe, tmp_path / "run", stop_after=10)
+    shutil.rmtree(run.checkpoint)
+    assert run.faults() == [f"{run.checkpoint} is missing"]
+    assert_identical(train(recipe, run.folder), clean)
+    assert "step-00000010 is missing" in capsys.readouterr().err
+
+
+def test_a_run_that_ends_on_broken_weights_fails(recipe, tmp_path, command):
+    flags = ["--set=optimizer.lr=1e30", "--set=train.steps=3"]
+    failed = command("train", recipe, "-o", tmp_path / "run", *flags, fails=True)
+    assert "without a usable model" in failed.stderr
 
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])

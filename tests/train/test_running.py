@@ -1,8 +1,10 @@
 import json
+import shutil
 
 import pytest
 import torch
 
+from lmprep.curriculum.accounts import ledger
 from lmprep.curriculum.audit import audit
 from lmprep.curriculum.planning import plan
 from lmprep.curriculum.run_folder import StoredRun, checkpoint_step
@@ -111,6 +113,24 @@ def test_ways_to_save_memory_equal_one_large_batch(tmp_path, packing, override):
     assert losses(parts) == pytest.approx(losses(whole), abs=1e-4)
 
 
+@pytest.mark.parametrize("recompute", [False, True])
+def test_compiled_blocks_are_really_run(tmp_path, monkeypatch, recompute):
+    calls = []
+
+    def backend(graph, inputs):  # stands in for Inductor, which takes a minute to warm up
+        return lambda *args: calls.append(1) or graph(*args)
+
+    torch.compiler.reset()
+    monkeypatch.setattr(
+        torch, "compile", lambda f, mode, real=torch.compile: real(f, backend=backend)
+    )
+    settings = {"steps": 3, "activation_checkpointing": recompute}
+    recipe = write_recipe(tmp_path, model={"family": own_model.FAMILY}, train=settings)
+    compiled = train(recipe, tmp_path / "compiled", "train.compile=true", "eval.windows=0")
+    assert len(calls) == 3 * 2 * (1 + recompute)
+    assert_identical(compiled, train(recipe, tmp_path / "eager"))
+
+
 def test_rows_carry_their_state_from_step_to_step(tmp_path):
     recipe = write_recipe(
         tmp_path,
@@ -138,6 +158,8 @@ def test_the_command_reports_the_planned_ledger_and_logs_the_last_step(tmp_path,
     assert result["eval_after"]["code"]["loss"] < result["eval_before"]["code"]["loss"]
     assert [line["step"] for line in run.metrics()] == [5, 10, 12]
     assert "step 10/12  loss" in done.stderr and "'code' has reached 0.01 epochs" in done.stderr
+    drawn = sum(line["draws"]["code"] for line in run.metrics())
+    assert drawn == result["ledger"]["sources"]["code"]["sampled_windows"]
     assert run.faults() == []
     audit(run.folder)
     again = command("train", recipe, "-o", run.folder)
@@ -233,6 +255,26 @@ def test_a_run_and_its_shards_can_be_moved_together(tmp_path):
     there = (tmp_path / "here").rename(tmp_path / "there")
     assert train(there / "recipe.toml", there / "run").step == 12
     assert load_model(there / "run", torch.device("cpu"))[2] == 12
+
+
+def test_a_finished_run_learns_where_its_shards_have_gone(tmp_path):
+    recipe = write_recipe(tmp_path)
+    train(recipe, tmp_path / "run")
+    moved = (tmp_path / "shards").rename(tmp_path / "moved")
+    run = train(recipe, tmp_path / "run", f"data.shards={moved}")
+    assert load_model(run.folder, torch.device("cpu"))[2] == 12
+    assert run.faults() == []
+    audit(run.folder)
+
+
+def test_a_checkpoint_copied_elsewhere_is_enough_to_go_on_from(tmp_path):
+    recipe = write_recipe(tmp_path)
+    parent = train(recipe, tmp_path / "parent", stop_after=5)
+    copy = shutil.copytree(parent.checkpoint, tmp_path / "copy")
+    child = train(recipe, tmp_path / "child", from_checkpoint=copy)
+    parent = train(recipe, parent.folder)
+    torch.testing.assert_close(tensors(child), tensors(parent), rtol=0, atol=0)
+    assert ledger(child.folder) == ledger(parent.folder)
 
 
 def test_refusals_leave_other_folders_as_they_were(tmp_path, command):

@@ -16,8 +16,10 @@ def print_summary(result: dict[str, Any]) -> None:
         return "-" if value is None else f"{value:.4f}"
 
     done = f"{result['steps']:,} of {result['total_steps']:,} steps, {result['tokens']:,} tokens"
+    at = result["eval_after_step"]
+    after = "after" if at in (None, result["steps"]) else f"at {at:,}"
     print_table(
-        ["source", "tokens", "epochs", "held-out loss before", "after", "bits/byte"],
+        ["source", "tokens", "epochs", "held-out loss before", after, "bits/byte"],
         [
             [
                 source,
@@ -36,6 +38,15 @@ def print_summary(result: dict[str, Any]) -> None:
 def exit_if_signalled(result: dict[str, Any]) -> None:
     if result["stopped_by"] in ("SIGINT", "SIGTERM"):
         raise SystemExit(128 + signal.Signals[result["stopped_by"]])
+
+
+def _flags_to_repeat(options: dict[str, Any]) -> list[object]:
+    flags: list[object] = [word for pair in options["overrides"] for word in ("--set", pair)]
+    if options["dry_run"]:  # it has changed nothing, so these are still to be done
+        flags += ["--from", options["from_checkpoint"]] if options["from_checkpoint"] else []
+        flags += ["--weights-only"] if options["weights_only"] else []
+        flags += ["--amend"] if options["amend"] else []
+    return flags
 
 
 @click.command("train")
@@ -81,13 +92,5 @@ def train_command(recipe: Path, out: Path | None, as_json: bool, **options: Any)
         if result["steps"] == result["total_steps"] and not result["dry_run"]:
             print_next("ledger", out)
         else:
-            flags = [word for override in options["overrides"] for word in ("--set", override)]
-            if result["dry_run"]:
-                flags += (
-                    ["--from", options["from_checkpoint"]] if options["from_checkpoint"] else []
-                )
-                flags += [
-                    f"--{k.replace('_', '-')}" for k in ("weights_only", "amend") if options[k]
-                ]
-            print_next("train", recipe, "-o", out or "run", *flags)
+            print_next("train", recipe, "-o", out or "run", *_flags_to_repeat(options))
     exit_if_signalled(result)
