@@ -8,6 +8,8 @@ from lmprep.curriculum.recipe import exact
 from lmprep.curriculum.recipe_file import key_text, value_text
 from lmprep.curriculum.scheduling import Layout, Request, lay_out
 
+_MOST_WEIGHT_TRIALS = 10  # each lays the plan out again, which adds up over hundreds of sources
+
 
 def shortage_faults(request: Request, layout: Layout) -> list[str]:
     if not layout.short:
@@ -19,11 +21,13 @@ def shortage_faults(request: Request, layout: Layout) -> list[str]:
     else:
         otherwise = ['set data.on_exhausted = "rebalance"'] if _can_rebalance(request) else []
     faults = []
-    for name in layout.short:
+    for number, name in enumerate(layout.short):
         allowed, units = request.caps[name], plan.units(name)
         step = plan.step_of_draw(name, max(allowed, request.cursors[name]))
         epochs, key = request.max_epochs(name)
-        fixes = [*_fitting_weight(request, layout, name, needs[name] - allowed), *budget]
+        fixes = list(budget)
+        if number < _MOST_WEIGHT_TRIALS:
+            fixes[:0] = _fitting_weight(request, layout, name, needs[name] - allowed)
         if request.train.epochs:  # no cap can lift it
             key, epochs = "train.epochs", request.train.epochs
             fixes.append("end the earlier phases sooner")
