@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import takewhile
 from pathlib import Path
+from typing import NamedTuple
 
 from lmprep.errors import LmprepError
 from lmprep.prep.cleaning import no_usable_record
@@ -16,9 +17,47 @@ from lmprep.progress import progress
 from lmprep.tasks import Runner
 
 
+class _Request(NamedTuple):
+    slot: Slot
+    budget: int | None = None
+    ahead: bool = False
+
+
 def _group(slot: Slot) -> Group:
     assert slot.group is not None
     return slot.group
+
+
+def _next_wave(waiting: list[Slot], budget: int, text_per_byte: float) -> Iterator[_Request]:
+    """The next slot, and those after it that should fit in the budget with room to spare."""
+    expected = 0.0
+    for number, slot in enumerate(waiting):
+        expected += 1.5 * text_per_byte * (slot.input_bytes + 1)
+        was_cut = slot.group is not None and slot.group.cut_at is not None
+        if number and (expected > budget or was_cut):
+            return
+        yield _Request(slot, budget, ahead=number > 0)
+
+
+def _waves(queue: list[Slot], budget: int) -> Iterator[list[_Request]]:
+    """What to read together, wave by wave. The outcome is that of reading slots one by one."""
+    done = text_bytes = input_bytes = 0
+    while done < len(queue) and budget:
+        wave = list(
+            _next_wave(queue[done:], budget, text_bytes / (input_bytes + 1) or float("inf"))
+        )
+        yield wave
+        for slot, _, _ in wave:
+            group = slot.group
+            if group is None or not budget:
+                break
+            if group.text_bytes > budget or group.cut_at not in (None, budget):
+                break  # it was allowed more than was left for it, so the next wave reads it again
+            budget = budget - group.text_bytes if group.cut_at is None else 0
+            done += 1
+            text_bytes, input_bytes = text_bytes + group.text_bytes, input_bytes + slot.input_bytes
+    for slot in queue[done:]:
+        slot.group = None
 
 
 class Builder:
@@ -31,7 +70,7 @@ class Builder:
 
     def build(self, stored: list[Group]) -> list[Group]:
         """All the groups, given those that the corpus held before."""
-        self._read([(slot, None) for slot in self._slots if slot.files and not self._limit(slot)])
+        self._read([_Request(slot) for slot in self._slots if slot.files and not self._limit(slot)])
         self._read_within_budgets()
         if any(source.settings.dedup != "none" for source in self.sources.values()):
             self._reread_after_change(stored)
@@ -53,9 +92,9 @@ class Builder:
         source = self.sources[slot.source]
         return destination_of(self._out, slot.source, source, slot.number, slot.files[0].held_out)
 
-    def _read(self, wanted: list[tuple[Slot, int | None]], *, reuse: bool = True) -> None:
-        """Fill each slot, within its budget of text."""
-        self._survey.cover(slot for slot, _ in wanted)
+    def _read(self, requests: list[_Request], *, reuse: bool = True) -> None:
+        slots = [request.slot for request in requests]
+        self._survey.cover(slots)
         readings = (
             Reading(
                 self._destination(slot),
@@ -64,14 +103,14 @@ class Builder:
                 self._survey.inputs(slot),
                 budget,
                 slot.group if reuse and not slot.is_new else None,
+                ahead,
             )
-            for slot, budget in wanted
+            for slot, budget, ahead in requests
         )
-        results = self._runner.map(Reading.run, readings)
-        with progress("ingest", sum(slot.input_bytes for slot, _ in wanted), "bytes") as advance:
-            for (slot, _), group in zip(wanted, results, strict=True):
-                if group:
-                    slot.group, slot.is_new = group, True
+        with progress("ingest", sum(slot.input_bytes for slot in slots), "bytes") as advance:
+            for slot, result in zip(slots, self._runner.map(Reading.run, readings), strict=True):
+                if result != "unchanged":
+                    slot.group, slot.is_new = result if isinstance(result, Group) else None, True
                 advance(slot.input_bytes)
 
     def _read_within_budgets(self) -> None:
@@ -79,40 +118,10 @@ class Builder:
         queues: dict[str, list[Slot]] = defaultdict(list)
         for slot in filter(self._limit, self._slots):
             queues[slot.source].append(slot)
-        plans = [self._waves(queue, self._limit(queue[0]) or 0) for queue in queues.values()]
-        if not plans:
-            return
-        with progress("ingest", None, "bytes") as advance:
-            while wanted := [each for plan in plans for each in next(plan, [])]:
-                self._read(wanted)
-                advance(sum(_group(slot).text_bytes for slot, _ in wanted))
+        plans = [_waves(queue, self._limit(queue[0]) or 0) for queue in queues.values()]
+        while requests := [request for plan in plans for request in next(plan, [])]:
+            self._read(requests)
         self._slots = [slot for slot in self._slots if slot.group]
-
-    @staticmethod
-    def _waves(queue: list[Slot], budget: int) -> Iterator[list[tuple[Slot, int | None]]]:
-        """The slots to read together next. The outcome is that of reading them one by one."""
-        done = 0
-        text_per_byte = float("inf")  # unknown at first, so the first wave is one slot
-        while done < len(queue) and budget:
-            wave, expected = [], 0.0
-            for slot in queue[done:]:
-                expected += (slot.input_bytes + 1) * text_per_byte * 1.5
-                if wave and expected > budget:
-                    break
-                wave.append(slot)
-            yield [(slot, budget) for slot in wave]
-            for slot in wave:
-                group = _group(slot)
-                if group.text_bytes > budget or group.cut_at not in (None, budget):
-                    break  # it was allowed more than was left for it: the next wave reads it again
-                done += 1
-                budget = budget - group.text_bytes if group.cut_at is None else 0
-                if not budget:
-                    break
-            if text := sum(_group(slot).text_bytes for slot in queue[:done]):
-                text_per_byte = text / (1 + sum(slot.input_bytes for slot in queue[:done]))
-        for slot in queue[done:]:
-            slot.group = None
 
     def _reread_after_change(self, stored: list[Group]) -> None:
         """Which copy of a document is the first depends on every group before it."""
@@ -124,7 +133,7 @@ class Builder:
                 f"an earlier input of {self._out} has changed, so the duplicates in "
                 f"{', '.join(unnamed)} must be found again; name those sources in this command too"
             )
-        self._read([(slot, _group(slot).cut_at) for slot in stale], reuse=False)
+        self._read([_Request(slot, _group(slot).cut_at) for slot in stale], reuse=False)
 
     def _check_groups(self) -> None:
         """What no single task can see."""

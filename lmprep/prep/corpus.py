@@ -98,6 +98,7 @@ class Settings(Record):
 
 class Source(Record):
     settings: Settings
+    asked_fields: list[str] = []  # noqa: RUF012 (--text-field)
     on_error: OnError
     max_bytes: int | None
     found_in: str | None  # the name of the bare folder that made this source

@@ -26,12 +26,10 @@ def save_exclusions(files: list[InputFile], encoding: str | None, work: Path) ->
     for file in files:
         records = long_enough = 0
         for batch in Cleaner([Piece(file)], settings, skip_faults=False).batches():
-            hashes, starts = ngram_hashes(batch["text"], NGRAM_WORDS, short_too=True)
-            found.append(np.unique(hashes))
+            found.append(ngram_hashes(batch["text"], NGRAM_WORDS, short_too=True)[0])
             records += len(batch)
-            long_enough += np.count_nonzero(
-                np.diff(ngram_hashes(batch["text"], NGRAM_WORDS, short_too=False)[1])
-            )
+            _, starts = ngram_hashes(batch["text"], NGRAM_WORDS, short_too=False)
+            long_enough += int(np.count_nonzero(np.diff(starts)))
         if long_enough < records:
             warn(
                 f"{records - long_enough:,} of {records:,} records in {file.location.shown} have "

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 from pydantic import ValidationError
 
+from lmprep.errors import LmprepError
 from lmprep.files import hash_json, write_atomic
 from lmprep.prep.cleaning import Cleaner
 from lmprep.prep.corpus import COLUMNS, FAULTS, WORK_FOLDER, Counts, Group, Input, Source, read_part
@@ -44,6 +46,7 @@ class Reading:
     inputs: list[Input]
     budget: int | None  # the most text that it may keep
     stored: Group | None  # what the corpus holds for these inputs
+    ahead: bool = False  # of a budget that may run out first, so that a fault may never matter
 
     @property
     def key(self) -> str:
@@ -63,8 +66,15 @@ class Reading:
             fits = group.cut_at == self.budget
         return fits and group.key == self.key
 
-    def run(self) -> Group | None:
-        """The new group, or None if the stored one stands."""
+    def run(self) -> Group | Literal["unchanged", "failed"]:
+        try:
+            return self._reuse_or_read() or "unchanged"
+        except LmprepError:
+            if self.ahead:
+                return "failed"
+            raise
+
+    def _reuse_or_read(self) -> Group | None:
         to = self.destination
         if self.stored and self.would_give(self.stored) and is_intact(self.stored, to.folder):
             return None

@@ -26,6 +26,7 @@ from lmprep.prep.parts import remove_unlisted
 from lmprep.prep.readers.base import InputFile
 from lmprep.prep.readers.registry import choose_text_fields
 from lmprep.prep.sources import Inputs, find_inputs
+from lmprep.prep.survey import identify
 from lmprep.progress import note, warn
 from lmprep.tasks import Engine, task_runner
 from lmprep.units import parse_bytes
@@ -86,7 +87,11 @@ def ingest(
     }
     sources = {
         name: Source(
-            settings=each, on_error=on_error, max_bytes=budget, found_in=found.found_in.get(name)
+            settings=each,
+            asked_fields=each.text_fields,
+            on_error=on_error,
+            max_bytes=budget,
+            found_in=found.found_in.get(name),
         )
         for name, each in settings.items()
     }
@@ -155,13 +160,21 @@ def _in_stored_order(files: dict[str, InputFile], old: CorpusManifest) -> list[I
     return [files[label] for label in dict.fromkeys([*stored, *files])]
 
 
+def _is_unchanged_url(file: InputFile, old: CorpusManifest) -> bool:
+    stored = ((each.file, each.hash) for group in old.groups for each in group.inputs)
+    return not file.location.is_local and (file.label, identify(file)) in stored
+
+
 def _complete(
     source: Source, files: list[InputFile], old: CorpusManifest, name: str, exclude: str | None
 ) -> Source:
     """`source` with what only its files and the stored corpus can tell."""
-    fields = choose_text_fields(files, source.settings)
-    settings = source.settings.model_copy(update={"text_fields": fields, "exclude": exclude})
     before = old.sources.get(name)
+    fields = before.settings.text_fields if before else []
+    same_request = before and before.asked_fields == source.asked_fields
+    if not (fields and same_request and _is_unchanged_url(files[0], old)):
+        fields = choose_text_fields(files, source.settings)
+    settings = source.settings.model_copy(update={"text_fields": fields, "exclude": exclude})
     same_split = before and before.settings.val_fraction == settings.val_fraction
     pinned = before.pinned if before and same_split else None
     return source.model_copy(update={"settings": settings, "pinned": pinned})

@@ -296,7 +296,7 @@ class _DownloadedFile(_RemoteFile):
             self._stream, self._received = _filesystem(self._url).open(self._url, block_size=0), 0
         try:
             while self._received < stop and not self._ended:
-                block = self._stream.read(1 << 20)
+                block = self._stream.read(_MIN_FETCH)
                 if not block and self._received < (self._size or 0):
                     raise ConnectionError("the download stopped short")
                 self._copy.seek(self._received)

@@ -13,7 +13,7 @@ from lmprep.errors import LmprepError
 from lmprep.prep import remote
 from lmprep.prep.formats import Name
 
-BLOCK_BYTES = 1 << 20
+BLOCK_BYTES = 256 << 10
 
 _MAGIC = re.compile(
     rb"(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)|(?P<gzip>\x1f\x8b)|"

@@ -55,7 +55,8 @@ def _scan_span(file: InputFile, span: tuple[int, int]) -> _Scan:
     return _Scan(digest.hexdigest(), lines, lines if file.format == "text" else lines - blanks)
 
 
-def _hash(file: InputFile) -> str:
+def identify(file: InputFile) -> str:
+    """A hash of a local file's bytes, or of what its server says of a remote one."""
     if not file.location.is_local:
         return hash_json([file.location.size, file.location.version])
     digest = new_hash()
@@ -69,7 +70,7 @@ def _scan(task: tuple[list[InputFile], tuple[int, int] | None]) -> list[_Scan]:
     files, span = task
     if span and files[0].location.is_local:
         return [_scan_span(files[0], span)]
-    return [_Scan(_hash(file)) for file in files]
+    return [_Scan(identify(file)) for file in files]
 
 
 @dataclass

@@ -14,6 +14,7 @@ from lmprep.prep import decoding
 from lmprep.prep.corpus import Settings
 from lmprep.prep.fields import Fault, TextFields, Value, describe, no_such_field
 from lmprep.prep.readers.base import SAMPLE_RECORDS, Piece, Records, utf8_blocks
+from lmprep.prep.streams import BLOCK_BYTES
 
 MAX_NESTING = 500  # always read; the parsers give up somewhere between this and 1,024 levels
 BLANK = b" \t\r\x1a"  # a line of only these is no record; 1A ends some DOS files
@@ -85,7 +86,7 @@ class _Scanner:
         rest = self._text[self._at :]
         if len(rest) > decoding.MAX_DOCUMENT_BYTES:
             raise decoding.too_large(f"{self._shown}, line {self.line},", "save it as JSON Lines")
-        more = "".join(islice(self._blocks, 1 + (len(rest) >> 20)))
+        more = "".join(islice(self._blocks, 1 + len(rest) // BLOCK_BYTES))
         self._text, self._at = rest + more, 0
         return bool(more)
 
@@ -146,7 +147,7 @@ def _parse_document(blocks: Iterator[bytes], piece: Piece) -> Iterator[_Parsed]:
     for value, line in scanner.values():
         values.append(value)
         lines.append(line)
-        if scanner.taken - taken >= 1 << 20:
+        if scanner.taken - taken >= BLOCK_BYTES:
             yield _Parsed(values, lines, scanner.taken - taken)
             values, lines, taken = [], [], scanner.taken
     yield _Parsed(values, lines, scanner.taken - taken)
