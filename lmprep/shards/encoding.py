@@ -1,6 +1,8 @@
 """The tasks of `shard`: each encodes a few corpus parts into shards, unless it already has."""
 
-from collections.abc import Container, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
@@ -10,10 +12,9 @@ from lmprep.errors import LmprepError
 from lmprep.files import hash_json, write_atomic
 from lmprep.manifests import Record
 from lmprep.prep.corpus import Part, read_part
-from lmprep.shards.manifest import TOKENIZER_FOLDER, id_dtype
+from lmprep.shards.manifest import TOKENIZER_FOLDER, file_name, id_dtype
 from lmprep.shards.origins import Origins
 from lmprep.shards.shard_files import Documents, Shard, write_shards
-from lmprep.tasks import Runner
 from lmprep.tokenize.base import Tokenizer
 from lmprep.tokenize.info import TokenizerInfo
 from lmprep.tokenize.loading import open_saved
@@ -45,16 +46,26 @@ def _growing_keys(parts: list[Part], first: int, key: str, limit: int) -> Iterat
         yield number + 1, key
 
 
+def shard_stem(part: Part) -> str:
+    """The part's name, less its content hash: sorted names then give the stored order."""
+    number = Path(part.file.path).stem.rpartition("-")[0]
+    return f"{file_name(part.source)}/{part.split}-{number}"
+
+
 def group_parts(
-    parts: list[Part], settings_key: str, limit: int, finished: Container[str]
+    parts: list[Part], settings_key: str, limit: int, finished: Mapping[str, str | None]
 ) -> Iterator[tuple[str, list[Part]]]:
-    """Cut one split's parts into tasks, each with its key. A finished group stays as it is."""
+    """Cut one split's parts into tasks, each with its key.
+
+    `finished` gives the key of each earlier task by its stem; an unchanged one stays as it is.
+    """
     starts = {
         first: (end, key)
-        for first in range(len(parts) if finished else 0)
+        for first, stem in enumerate(map(shard_stem, parts))
+        if stem in finished
         # Twice the limit, in case the corpus has shrunk since.
         for end, key in _growing_keys(parts, first, settings_key, 2 * limit)
-        if key in finished
+        if key == finished[stem]
     }
     first = 0
     while first < len(parts):
@@ -91,6 +102,26 @@ class Task:
         return sum(part.text_bytes for part in self.parts)
 
 
+class Encoders(ThreadPoolExecutor):
+    """Threads that all local tasks share, so that every core has work until the last batch."""
+
+    def __init__(self, workers: int) -> None:
+        super().__init__(workers)
+        # Enough for a last task to fill the cores, and so few that freed buffers get used again.
+        self._ahead = min(workers + 1, 16)
+
+    def in_order(
+        self, encode: Callable[["pa.RecordBatch"], Documents], batches: Iterable["pa.RecordBatch"]
+    ) -> Iterator[Documents]:
+        pending: deque[Future[Documents]] = deque()
+        for batch in batches:
+            pending.append(self.submit(encode, batch))
+            if len(pending) >= self._ahead:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
 class _Receipt(Record):
     shards: list[Shard]
 
@@ -115,17 +146,17 @@ def _encode(tokenizer: Tokenizer, bos: bool, batch: "pa.RecordBatch") -> Documen
     return Documents(ids, lengths, Origins.from_arrow(batch.column("file"), batch.column("row")))
 
 
-def _documents(task: Task, tokenizer: Tokenizer, encoders: Runner | None) -> Iterator[Documents]:
+def _documents(task: Task, tokenizer: Tokenizer, encoders: Encoders | None) -> Iterator[Documents]:
     encode = partial(_encode, tokenizer, task.job.bos)
     for part in task.parts:
         if fault := part.file.fault(task.job.corpus):
             raise LmprepError(f"{fault}; restore it, or run `lmprep ingest` again")
         batches = read_part(task.job.corpus, part)
-        yield from encoders.map(encode, batches) if encoders else map(encode, batches)
+        yield from encoders.in_order(encode, batches) if encoders else map(encode, batches)
 
 
 def run_task(
-    task: Task, tokenizer: Tokenizer | None = None, encoders: Runner | None = None
+    task: Task, tokenizer: Tokenizer | None = None, encoders: Encoders | None = None
 ) -> list[Shard]:
     """A remote worker loads the tokenizer from the output folder, and encodes by itself."""
     job, receipt = task.job, task.job.work / f"{task.key}.json"

@@ -6,7 +6,7 @@ workers hash in parallel, and it does not matter where shards end. This is a sto
 """
 
 from collections.abc import Iterable
-from itertools import pairwise
+from itertools import chain
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -25,10 +25,11 @@ def block_bounds(tokens: int) -> np.ndarray:
 
 def extend_digest(digest: int, ids: np.ndarray, lengths: np.ndarray) -> int:
     """`digest` with more documents added. `ids` must have the type that `id_dtype` gives."""
-    view = np.ascontiguousarray(ids).data
-    for start, stop in pairwise([0, *np.cumsum(lengths).tolist()]):
-        digest = (digest * _POINT + xxh3_64_intdigest(view[start:stop])) % _MODULUS
-    return digest
+    view, bounds = np.ascontiguousarray(ids).data, [0, *np.cumsum(lengths).tolist()]
+    documents = map(view.__getitem__, map(slice, bounds, bounds[1:]))
+    terms = np.fromiter(chain([digest], map(xxh3_64_intdigest, documents)), np.uint64, len(bounds))
+    powers = np.full(len(lengths), _POINT, np.uint64).cumprod()[::-1]  # uint64 wraps at 2^64
+    return (int(terms[:-1] @ powers) + int(terms[-1])) % _MODULUS
 
 
 def format_digest(digest: int) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from lmprep.errors import LmprepError, suggest
-from lmprep.files import LOCK_NAME, StrPath
+from lmprep.files import StrPath
 from lmprep.manifests import folder_kind, no_manifest
 from lmprep.progress import note, warn
 from lmprep.shards.exporting import TokensManifest
@@ -16,7 +16,7 @@ from lmprep.shards.foreign.adopting import Adopter, FlatRange, stem_of, stored_p
 from lmprep.shards.foreign.finding import Found, find_files
 from lmprep.shards.foreign.flat_files import DTYPES, FlatFile
 from lmprep.shards.manifest import SPLITS, TOKENIZER_FOLDER, ShardsManifest, SourceSplit
-from lmprep.shards.workspace import Workspace, open_workspace
+from lmprep.shards.workspace import Workspace, open_workspace, work_folder
 from lmprep.tasks import task_runner
 from lmprep.tokenize.base import Tokenizer
 from lmprep.tokenize.loading import load_tokenizer, open_saved
@@ -53,7 +53,11 @@ def import_tokens(
     against the vocabulary. Importing into an earlier import adds to its sources.
     """
     _check_options(name, split, dtype, tokenizer, eod)
-    exported = _our_export(Path(path), Path(out))
+    if "://" in str(path):
+        raise LmprepError("`import` reads local or mounted files, not URLs; download them first")
+    if Path(path).resolve() == Path(out).resolve():
+        raise LmprepError(f"the output cannot be {path} itself; a sub-folder of it will do")
+    exported = _our_export(Path(path))
     found = [replace(f, split=split or f.split) for f in find_files(Path(path), Path(out))]
     flat, lists = _open_flat(found, name, dtype), _group_lists(found, name)
     if column is not None and found[0].format != "parquet":
@@ -67,6 +71,8 @@ def import_tokens(
         vocab_size, info = exported.vocab_size, exported.tokenizer
         encoder = open_saved(Path(path) / TOKENIZER_FOLDER, info) if info else None
     vocab_size = _vocabulary(vocab_size, encoder, found, files)
+    if vocab_size > 1 << 16 and not dtype and any(item.format == "nanogpt" for item in found):
+        raise LmprepError(f"nanoGPT's uint16 cannot hold {vocab_size} ids; give --dtype")
     if eod_id is not None and not 0 <= eod_id < vocab_size:
         raise LmprepError(f"--eod-id {eod_id} is outside the vocabulary of {vocab_size}")
 
@@ -76,8 +82,8 @@ def import_tokens(
     ):
         names = {*flat, *lists}
         kept = _kept(workspace, names, found, vocab_size, encoder)
-        only_adds = workspace.previous is not None and kept == workspace.previous.sequences
-        workspace.claim((stem_of(*name) for name in names), encoder, stays_finished=only_adds)
+        stays = _overwrites_nothing(workspace.previous, names, encoder)
+        workspace.claim((stem_of(*name) for name in names), encoder, stays_finished=stays)
         adopter = Adopter(workspace.folder, vocab_size, runner)
         adopter.record_files(files)
         for (source, its_split), ranges in flat.items():
@@ -104,15 +110,15 @@ def _check_options(
         raise LmprepError("--eod names a token of --tokenizer; give both, or use --eod-id")
 
 
-def _our_export(path: Path, out: Path) -> TokensManifest | None:
+def _our_export(path: Path) -> TokensManifest | None:
     """The manifest of a folder from `lmprep export`, once its files are found sound."""
-    if not path.is_dir() or path.resolve() == out.resolve():
+    if not path.is_dir():
         return None
     try:
         kind = folder_kind(path)
     except LmprepError:  # another tool's manifest.json
         return None
-    if kind is None and (path / LOCK_NAME).exists() and (path / ".lmprep-export").exists():
+    if kind is None and work_folder(path, "export").exists():
         raise no_manifest(path, "`lmprep export`")
     if kind == ShardsManifest.KIND:
         raise LmprepError(f"{path} already is a shards folder; name it in a recipe's data.shards")
@@ -209,6 +215,15 @@ def _kept(
             "give the same --vocab-size or --tokenizer, or choose another output folder"
         )
     return kept
+
+
+def _overwrites_nothing(
+    previous: ShardsManifest | None, names: set[Name], tokenizer: Tokenizer | None
+) -> bool:
+    """If so, an earlier import stays usable even when this one fails."""
+    if not previous or (tokenizer and previous.tokenizer not in (None, tokenizer.info)):
+        return False
+    return not any(s.sidecars() for s in previous.sequences if (s.source, s.split) in names)
 
 
 def _as_ingest_counts(counts: Counter[str]) -> dict[str, Any]:

@@ -4,8 +4,10 @@ Where a source's tokens lie (`spans` of `files`) is kept apart from what they ar
 so one reader serves `bin` shards, `pt` shards and other tools' files.
 """
 
+import gc
 import re
-from typing import Any, ClassVar, Literal, NamedTuple
+from pathlib import Path
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field
 
@@ -62,7 +64,7 @@ class Segment(Record):
     documents: int | None = None  # None, with `index`, if an import has no document boundaries
     index: FileRecord | None = None
     origins: FileRecord | None = None
-    made_from: str | None = None  # hash of the corpus parts and settings, for reruns
+    made_from: str | None = None  # a hash of the inputs that lmprep wrote it from
     arrival: int | None = None  # the place of its inputs in the corpus, for the order of `cat`
 
 
@@ -106,6 +108,18 @@ class ShardsManifest(Manifest):
     sequences: list[SourceSplit]
     files: list[TokenFile]
     other_files: list[FileRecord] = Field(default_factory=list)
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        # Trillions of tokens mean 100,000s of objects here and no cycles. Searching them for
+        # garbage again and again, as they are made, would double the time.
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            return super().read(folder)
+        finally:
+            if collecting:
+                gc.enable()
 
     def stored_files(self) -> list[FileRecord]:
         sidecars = [file for sequence in self.sequences for file in sequence.sidecars()]

@@ -17,6 +17,15 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 
+def _runs(values: "pa.Array", start: int, stop: int) -> Iterator[tuple[int, int]]:
+    """Ranges of equal values, by halving. pyarrow.compute could do it, but is slow to import."""
+    if stop - start == 1 or values[start : stop - 1].equals(values[start + 1 : stop]):
+        yield start, stop
+    else:
+        yield from _runs(values, start, (start + stop) // 2)
+        yield from _runs(values, (start + stop) // 2, stop)
+
+
 @dataclass(frozen=True)
 class Origins:
     names: list[str]
@@ -28,11 +37,11 @@ class Origins:
 
     @classmethod
     def from_arrow(cls, files: "pa.Array", rows: "pa.Array") -> "Origins":
-        # Through buffers and lists: `to_numpy` would import pandas, and `dictionary_encode`
-        # pyarrow.compute, which together take longer than encoding a small corpus.
         numbers: dict[str, int] = {}
-        numbered = [numbers.setdefault(name, len(numbers)) for name in files.to_pylist()]
-        return cls(list(numbers), np.array(numbered, "<u4"), np.from_dlpack(rows).astype("<i8"))
+        numbered = np.empty(len(files), "<u4")
+        for start, stop in _runs(files, 0, len(files)):
+            numbered[start:stop] = numbers.setdefault(files[start].as_py(), len(numbers))
+        return cls(list(numbers), numbered, np.from_dlpack(rows).astype("<i8"))
 
     @classmethod
     def join(cls, pieces: list["Origins"]) -> "Origins":

@@ -14,7 +14,7 @@ from lmprep.shards.megatron import index_blocks
 from lmprep.shards.origins import Origins
 
 DEFAULT_SHARD_TOKENS = 2_000_000_000
-MAX_SHARD_DOCUMENTS = 8_000_000  # a shard's index and origins are held until it is whole
+MAX_SHARD_DOCUMENTS = 2_000_000  # a shard's index and origins are held until it is whole
 
 
 @dataclass(frozen=True)

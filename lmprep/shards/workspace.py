@@ -21,6 +21,7 @@ from lmprep.tokenize.base import Tokenizer
 
 M = TypeVar("M", bound=Manifest)
 
+_CLAIMS_NAME = "claims.json"
 _NUMBERED = re.compile(r"-\d{5,}\.(bin|idx|origins|pt)$")
 
 
@@ -40,7 +41,7 @@ class Workspace(Generic[M]):
     def __init__(self, folder: Path, work: Path, previous: M | None) -> None:
         self.folder, self.work, self.previous = folder, work, previous
         self._claims = _own_paths(previous)
-        self._claims_file = work / "claims.json"
+        self._claims_file = work / _CLAIMS_NAME
         if self._claims_file.exists():
             self._claims.update(json.loads(self._claims_file.read_bytes()))
 
@@ -67,9 +68,12 @@ class Workspace(Generic[M]):
         carried = tokenizer_files(tokenizer.info if tokenizer else None)
         new = {*names, *(file.path for file in carried)}
         others = [path for path in self._present() if not _covers(self._claims, path)]
-        if self.previous is None and not self.work.exists():
-            # Some lmprep command has been here. If it was this one, only its manifest is gone.
-            if not all(_covers(new, path) for path in others):
+        if others and self.previous is None and not self.work.exists():
+            # Some lmprep command has been here. If it left only shards that are about to be
+            # written, it was this one, and only the manifest is gone. Exports have common names.
+            if not all(_covers(new, path) for path in others) or not any(
+                map(_NUMBERED.search, set(others) - new)
+            ):
                 raise LmprepError(
                     f"{self.folder} holds unfinished output of another command or other "
                     "settings; remove it, or choose another output folder"
@@ -98,6 +102,11 @@ class Workspace(Generic[M]):
         shutil.rmtree(self.work)
 
 
+def work_folder(folder: Path, command: str) -> Path:
+    """It exists only while `command` is unfinished."""
+    return folder / f".lmprep-{command}"
+
+
 def _finished(folder: Path, command: str, kind: type[M]) -> M | None:
     found = folder_kind(folder)
     if found is None:
@@ -118,11 +127,17 @@ def _finished(folder: Path, command: str, kind: type[M]) -> M | None:
 @contextmanager
 def open_workspace(out: Path, command: str, kind: type[M]) -> Iterator[Workspace[M]]:
     folder = out.resolve()
-    work = folder / f".lmprep-{command}"
+    work = work_folder(folder, command)
     # Look before locking, so that a folder that is refused stays untouched.
     fresh = _finished(folder, command, kind) is None and not (folder / LOCK_NAME).exists()
     if fresh and not folder.is_file():
         work.mkdir(parents=True, exist_ok=True)
     with locked(folder):
         previous = _finished(folder, command, kind) or _finished(work, command, kind)
-        yield Workspace(folder, work, previous)
+        try:
+            yield Workspace(folder, work, previous)
+        except LmprepError:
+            if fresh and not any(work.iterdir()):  # refused before any claim: leave no trace
+                (folder / LOCK_NAME).unlink()
+                work.rmdir()
+            raise

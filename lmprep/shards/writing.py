@@ -2,8 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -13,7 +12,15 @@ from lmprep.files import StrPath, hash_json
 from lmprep.manifests import FileRecord
 from lmprep.prep.corpus import CorpusManifest, Part
 from lmprep.progress import progress
-from lmprep.shards.encoding import Job, Task, group_parts, run_task, task_bytes
+from lmprep.shards.encoding import (
+    Encoders,
+    Job,
+    Task,
+    group_parts,
+    run_task,
+    shard_stem,
+    task_bytes,
+)
 from lmprep.shards.manifest import (
     SPLITS,
     Segment,
@@ -21,7 +28,6 @@ from lmprep.shards.manifest import (
     SourceSplit,
     Span,
     TokenFile,
-    file_name,
 )
 from lmprep.shards.packing import pack, packed_start
 from lmprep.shards.pt import DEFAULT_SEQ_LEN, MAX_PT_TOKENS, pt_claims
@@ -126,17 +132,27 @@ def _open_corpus(folder: Path) -> CorpusManifest:
     return corpus
 
 
+def _earlier_work(
+    previous: ShardsManifest,
+) -> tuple[dict[str, str | None], dict[str | None, list[Shard]]]:
+    """The key of each earlier task by its stem, and its `bin` shards by its key."""
+    keys: dict[str, str | None] = {}
+    shards: dict[str | None, list[Shard]] = defaultdict(list)
+    files = {file.path: file for file in previous.files}
+    for sequence in previous.sequences:
+        for number, segment in enumerate(sequence.segments):
+            assert segment.index
+            keys[segment.index.path.rpartition("-")[0]] = segment.made_from
+            if previous.format == "bin":
+                file = files[sequence.spans[number].file]
+                shards[segment.made_from].append(Shard(file=file, segment=segment))
+    return keys, shards
+
+
 def _plan(
     job: Job, parts: list[Part], settings: dict[str, Any], previous: ShardsManifest | None
 ) -> Tasks:
-    earlier: dict[str, list[Shard]] = {}
-    files = {file.path: file for file in previous.files} if previous else {}
-    for sequence in previous.sequences if previous else ():
-        for number, segment in enumerate(sequence.segments):
-            shards = earlier.setdefault(segment.made_from or "", [])
-            if previous and previous.format == "bin":
-                shards.append(Shard(file=files[sequence.spans[number].file], segment=segment))
-
+    finished, earlier = _earlier_work(previous) if previous else ({}, {})
     by_name: dict[Name, list[Part]] = defaultdict(list)
     for part in parts:
         by_name[part.source, part.split].append(part)
@@ -144,17 +160,11 @@ def _plan(
     limit = task_bytes(sum(part.text_bytes for part in parts))
     return {
         name: [
-            Task(job, made_from, _stem(group[0]), group, earlier.get(made_from, []))
-            for made_from, group in group_parts(by_name[name], key, limit, earlier)
+            Task(job, made_from, shard_stem(group[0]), group, earlier.get(made_from, []))
+            for made_from, group in group_parts(by_name[name], key, limit, finished)
         ]
         for name in sorted(by_name, key=lambda name: (name[0], SPLITS.index(name[1])))
     }
-
-
-def _stem(part: Part) -> str:
-    """The part's name, less its content hash: sorted names then give the stored order."""
-    number = Path(part.file.path).stem.rpartition("-")[0]
-    return f"{file_name(part.source)}/{part.split}-{number}"
 
 
 def _claim(
@@ -198,23 +208,13 @@ def _sequences(
         yield SourceSplit.of(*name, [Span(file.path, 0, file.tokens) for file in files], segments)
 
 
-@contextmanager
-def _encoders(workers: int) -> Iterator[Runner | None]:
-    """Threads that all local tasks share, so that every core has work until the last batch."""
-    if workers == 1:
-        yield None
-        return
-    with task_runner(workers, threads=True) as pool:
-        yield replace(pool, workers=1)  # each task queues only one worker's share of batches
-
-
 def _encode(tasks: Tasks, runner: Runner, local: Tokenizer | None) -> dict[Name, list[Shard]]:
     largest_first = sorted(
         (task for split in tasks.values() for task in split), key=lambda task: -task.text_bytes
     )
     made = {}
     with (
-        _encoders(runner.workers if local else 1) as encoders,
+        Encoders(runner.workers) if local and runner.workers > 1 else nullcontext() as encoders,
         progress("shard", sum(task.text_bytes for task in largest_first), "bytes") as advance,
     ):
         results = runner.map(partial(run_task, tokenizer=local, encoders=encoders), largest_first)

@@ -133,6 +133,17 @@ def test_another_format_replaces_only_what_lmprep_wrote(shards, tmp_path):
         export_shards(shards, shards, format="nanogpt")
 
 
+@pytest.mark.parametrize("names", [["train.bin"], ["train.bin", LOCK_NAME]])
+def test_a_user_s_own_token_folder_is_left_as_it_was(shards, tmp_path, names):
+    for name in names:
+        (tmp_path / name).write_text("mine")
+    with pytest.raises(LmprepError, match="choose another output folder"):
+        export_shards(shards, tmp_path, format="nanogpt")
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == dict.fromkeys(
+        names, "mine"
+    )
+
+
 def test_an_export_never_replaces_the_files_that_it_reads(shards, tmp_path):
     export_shards(shards, tmp_path / "out", format="memmap")
     import_tokens(tmp_path / "out", tmp_path / "back")

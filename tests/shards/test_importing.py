@@ -354,14 +354,30 @@ def test_sub_folders_are_sources_and_formats_do_not_mix(data, out):
         import_tokens(data, out, dtype="uint16", vocab_size=200)
 
 
+def test_no_file_is_read_twice_or_from_an_earlier_output(data, out):
+    raw(data / "a/0.bin")
+    (data / "a/loop").symlink_to(data)
+    for folder in (data / "first", data / "first", out):
+        import_tokens(data, folder, dtype="uint16", vocab_size=200, eod_id=9)
+        assert all_tokens(folder) == {("a", "train"): IDS}
+
+
+def test_a_glob_chooses_files(data, out):
+    for number, name in enumerate(["web_1.bin", "web_0.bin", "other.bin", "web_notes.txt"]):
+        raw(data / name, [number])
+    import_tokens(data / "web_*", out, dtype="uint16", vocab_size=200)
+    assert all_tokens(out) == {("data", "train"): [1, 0]}
+
+
 def test_imports_add_up_and_a_failed_one_loses_nothing(data, out):
     options = {"dtype": "uint16", "vocab_size": 200}
     import_tokens(raw(data / "a.bin"), out, **options)
     import_tokens(raw(data / "held.bin", [1]), out, name="a", split="val", **options)
     with pytest.raises(LmprepError, match="another vocabulary"):
         import_tokens(raw(data / "b.bin", [2]), out, dtype="uint16", vocab_size=300)
-    with pytest.raises(LmprepError, match="id 200"):
-        import_tokens(raw(data / "b.bin", [200]), out, **options)
+    for name in "ab":
+        with pytest.raises(LmprepError, match="id 200"):
+            import_tokens(raw(data / "b.bin", [200]), out, name=name, **options)
     assert all_tokens(out) == {("a", "train"): IDS, ("a", "val"): [1]}
     import_tokens(raw(data / "b.bin", [2]), out, **options)
     assert all_tokens(out) == {("a", "train"): IDS, ("a", "val"): [1], ("b", "train"): [2]}

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lmprep.files import hash_file
+from lmprep.files import hash_file, hash_json
 from lmprep.progress import progress
 from lmprep.shards.flat import FlatTokens, Piece
 from lmprep.shards.foreign.finding import Found
@@ -134,7 +134,8 @@ class Adopter:
     def convert(self, source: str, split: str, files: list[Found], column: str | None) -> None:
         documents = self._documents(source, files, column)
         stem, dtype = stem_of(source, split), id_dtype(self.vocab_size)
-        shards = write_shards(self.folder, stem, documents, dtype, DEFAULT_SHARD_TOKENS)
+        inputs = hash_json(list(self.runner.map(hash_file, (file.path for file in files))))
+        shards = write_shards(self.folder, stem, documents, dtype, DEFAULT_SHARD_TOKENS, inputs)
         self.files |= {shard.file.path: shard.file for shard in shards}
         spans = [Span(shard.file.path, 0, shard.file.tokens) for shard in shards]
         if shards:

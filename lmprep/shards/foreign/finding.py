@@ -7,6 +7,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from lmprep.errors import LmprepError
+from lmprep.files import LOCK_NAME
 from lmprep.progress import warn
 from lmprep.shards.foreign.flat_files import llmc_header, strided_index
 from lmprep.shards.pt import INDEX_NAME
@@ -17,6 +18,7 @@ _HEADERLESS = {"memmap", "nanogpt", "raw"}  # these may share a folder
 _SPLIT_WORDS = {"train": "train", "test": "test"} | dict.fromkeys(
     ("val", "valid", "validation", "dev", "eval"), "val"
 )
+_WILDCARD = re.compile(r"[*?[]")
 _NAMED_SHARD = re.compile(r"(.+)_(train|val)(_\d+)?")  # llm.c's names, and those of our exports
 
 
@@ -63,14 +65,21 @@ def _in_order(name: str) -> list[object]:
     return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"([0-9]+)", name))]
 
 
+def _raise(error: OSError) -> None:
+    raise error
+
+
 def _walk(root: Path, out: Path) -> list[tuple[Path, str]]:
-    files = []
-    for parent, folders, names in os.walk(root, followlinks=True):
+    files, seen = [], {out}
+    for parent, folders, names in os.walk(root, onerror=_raise, followlinks=True):
         here = Path(parent)
-        folders[:] = sorted(
-            (name for name in folders if name[0] != "." and (here / name).resolve() != out),
-            key=_in_order,
-        )
+        folders[:] = sorted((name for name in folders if name[0] != "."), key=_in_order)
+        if here.resolve() in seen or (here != root and LOCK_NAME in names):
+            if here.resolve() != out:
+                warn(f"passed over {here}: lmprep wrote it, or it links to a folder already read")
+            folders.clear()
+            continue
+        seen.add(here.resolve())
         if strided_index(here):
             files.append((here / INDEX_NAME, "strided"))
             continue
@@ -101,13 +110,28 @@ def _source_name(path: Path, format: str, root: Path) -> str:
     return unquote(next((name for name in names if name.lower() not in _SPLIT_WORDS), "tokens"))
 
 
+def _glob(pattern: Path) -> tuple[Path, list[tuple[Path, str]]]:
+    """The folder above the first wildcard, and the token files that match."""
+    root = next(folder for folder in pattern.parents if not _WILDCARD.search(str(folder)))
+    matches = sorted(map(str, root.glob(str(pattern.relative_to(root)))), key=_in_order)
+    formats = ((file, _format_of(file)) for file in map(Path, matches) if file.is_file())
+    files = [(_absolute(file), format) for file, format in formats if format]
+    return _absolute(root), files
+
+
+def _absolute(path: Path) -> Path:
+    return Path(os.path.abspath(path))  # noqa: PTH100 (unlike `resolve`, links keep their names)
+
+
 def find_files(path: Path, out: Path) -> list[Found]:
     """A file named directly is for training, whatever it is called."""
-    root = Path(os.path.abspath(_data_file(path)))  # noqa: PTH100 (links keep their own names)
-    if root.is_file():
+    if _WILDCARD.search(str(path)) and not path.exists():
+        root, files = _glob(path)
+    elif (root := _absolute(_data_file(path))).is_file():
         format = _format_of(root) or "raw"
         return [Found(root, format, _source_name(root, format, root), "train", root.name)]
-    files = _walk(root, out.resolve())
+    else:
+        files = _walk(root, out.resolve())
     if not files:
         raise LmprepError(
             f"{path} holds no token files (.bin, .ds, .npy, .pt, .parquet); "
