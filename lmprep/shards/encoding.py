@@ -35,45 +35,50 @@ def task_bytes(corpus_bytes: int) -> int:
     return min(corpus_bytes // _TASKS_WANTED, _MAX_TASK_BYTES)
 
 
-def _growing_keys(parts: list[Part], first: int, key: str, limit: int) -> Iterator[tuple[int, str]]:
-    """The end and the key of each group that starts at `first` and is within `limit` bytes."""
-    size = 0
-    for number in range(first, len(parts)):
-        size += parts[number].text_bytes
-        if number > first and size > limit:
-            return
-        key = hash_json([key, parts[number].file.path, parts[number].file.hash])
-        yield number + 1, key
+def _stems(parts: list[Part]) -> Iterator[str]:
+    """The parts' own numbers, so that a shard keeps its name when an earlier input goes.
 
-
-def shard_stem(part: Part) -> str:
-    """The part's name, less its content hash: sorted names then give the stored order."""
-    number = Path(part.file.path).stem.rpartition("-")[0]
-    return f"{file_name(part.source)}/{part.split}-{number}"
+    After that, a corpus may use a number again. Stems always rise: they are unique, and sorted
+    names give the stored order.
+    """
+    last = (-1, 0)
+    for part in parts:
+        group, number = map(int, Path(part.file.path).name.split("-")[:2])
+        last = (group, number) if (group, number) > last else (last[0] + 1, number)
+        yield f"{file_name(part.source)}/{part.split}-{last[0]:05}-{last[1]:03}"
 
 
 def group_parts(
     parts: list[Part], settings_key: str, limit: int, finished: Mapping[str, str | None]
-) -> Iterator[tuple[str, list[Part]]]:
-    """Cut one split's parts into tasks, each with its key.
+) -> Iterator[tuple[str, str, list[Part]]]:
+    """Cut one split's parts into tasks, each with its key and stem.
 
     `finished` gives the key of each earlier task by its stem; an unchanged one stays as it is.
     """
-    starts = {
+    stems = list(_stems(parts))
+
+    def groups(first: int, most_bytes: int) -> Iterator[tuple[int, str]]:
+        """The end and the key of each group that starts at `first` and is not too large."""
+        size, key = 0, hash_json([settings_key, stems[first]])
+        for number in range(first, len(parts)):
+            size += parts[number].text_bytes
+            if number > first and size > most_bytes:
+                return
+            key = hash_json([key, parts[number].file.hash])
+            yield number + 1, key
+
+    kept = {
         first: (end, key)
-        for first, stem in enumerate(map(shard_stem, parts))
+        for first, stem in enumerate(stems)
         if stem in finished
-        # Twice the limit, in case the corpus has shrunk since.
-        for end, key in _growing_keys(parts, first, settings_key, 2 * limit)
+        for end, key in groups(first, 2 * limit)  # twice, in case the corpus has shrunk since
         if key == finished[stem]
     }
     first = 0
     while first < len(parts):
-        for end, key in _growing_keys(parts, first, settings_key, limit):  # noqa: B007
-            if end in starts:
-                break
-        end, key = starts.get(first, (end, key))
-        yield key, parts[first:end]
+        choices = [kept[first]] if first in kept else list(groups(first, limit))
+        end, key = next((choice for choice in choices if choice[0] in kept), choices[-1])
+        yield key, stems[first], parts[first:end]
         first = end
 
 

@@ -18,7 +18,6 @@ from lmprep.shards.encoding import (
     Task,
     group_parts,
     run_task,
-    shard_stem,
     task_bytes,
 )
 from lmprep.shards.manifest import (
@@ -160,8 +159,8 @@ def _plan(
     limit = task_bytes(sum(part.text_bytes for part in parts))
     return {
         name: [
-            Task(job, made_from, shard_stem(group[0]), group, earlier.get(made_from, []))
-            for made_from, group in group_parts(by_name[name], key, limit, finished)
+            Task(job, made_from, stem, group, earlier.get(made_from, []))
+            for made_from, stem, group in group_parts(by_name[name], key, limit, finished)
         ]
         for name in sorted(by_name, key=lambda name: (name[0], SPLITS.index(name[1])))
     }

@@ -22,6 +22,7 @@ from lmprep.shards.verify import verify_shards
 from lmprep.shards.writing import shard
 from tests.shards.helpers import (
     all_tokens,
+    byte_ids,
     flip_byte,
     folder_bytes,
     make_corpus,
@@ -118,6 +119,19 @@ def test_a_removed_input_leaves_no_files(root, options, name):
     assert folder_bytes(root / "out") == fresh_bytes(root, options)
 
 
+@both_formats
+def test_a_part_number_that_the_corpus_uses_again(root, options, encoded):
+    shard(root / "corpus", root / "out", **options)
+    (root / "raw/a/0.jsonl").unlink()
+    add_input(root, "a/3.jsonl", 7)
+    encoded.clear()
+    shard(root / "corpus", root / "out", **options)
+    assert len(encoded) == (1 if options is BIN else 3)
+    texts = [text for seed in (2, 3, 7) for text in random_texts(8, seed)]
+    assert all_tokens(root / "out")["a", "train"] == byte_ids(texts).tolist()
+    assert folder_bytes(root / "out") == fresh_bytes(root, options)
+
+
 def test_new_settings_replace_all_of_the_old_files(root):
     for options in (BIN, PT, PT | {"seq_len": 7}, BIN | {"shard_tokens": "1M"}):
         shard(root / "corpus", root / "out", **options)
@@ -200,7 +214,8 @@ def test_an_update_can_stop_at_every_rename_or_deletion(root, options, monkeypat
 
 def start_shard(corpus, out, **keywords):
     arguments = ["shard", corpus, "--tokenizer", "bytes", "--shard-tokens", "500", "-o", out]
-    command = [sys.executable, "-m", "lmprep", *arguments, "--workers", "2"]
+    # -B: under a limit on file size, Python would leave cut .pyc files behind.
+    command = [sys.executable, "-B", "-m", "lmprep", *arguments, "--workers", "2"]
     pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
     return subprocess.Popen(command, text=True, **pipes, **keywords)
 
