@@ -72,7 +72,8 @@ def build_learner(
 def build_run(folder: Path, start: Start, learner: Learner, last_step: int) -> Run:
     """With all state loaded, and nothing written yet: weights that do not fit leave no trace."""
     recipe = start.curriculum.recipe
-    guard = Guard(recipe.guard, scales_loss=learner.parallel.precision == "fp16")
+    fp16 = learner.parallel.precision == "fp16"
+    guard = Guard(recipe.guard, vocab_size=start.curriculum.vocab_size, scales_loss=fp16)
     if start.kind == "resume":
         events = learner.world.on_leader(lambda: read_log(folder / EVENTS_NAME))
         guard.rollbacks = [event for event in events if event.get("event") == "rollback"]

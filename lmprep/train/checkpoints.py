@@ -180,7 +180,7 @@ def prune(run: Path, settings: CheckpointSettings, rollback_step: int | None) ->
     kept = checkpoints[-settings.keep :] + (_best(checkpoints) if settings.keep_best else [])
     if rollback_step is not None:
         early = [path for path in checkpoints if checkpoint_step(path) <= rollback_step]
-        kept += early[-1:] or checkpoints[:1]
+        kept += checkpoints[max(len(early) - 1, 0) :]  # the later ones must live to be old enough
     for path in checkpoints:
         step, every = checkpoint_step(path), settings.milestone_steps
         if path not in kept and not (every and step and step % every == 0):

@@ -42,8 +42,9 @@ class Guard:
     meet the same spike for ever.
     """
 
-    def __init__(self, settings: GuardSettings, *, scales_loss: bool) -> None:
+    def __init__(self, settings: GuardSettings, *, vocab_size: int, scales_loss: bool) -> None:
         self.settings, self.scales_loss = settings, scales_loss
+        self.guessing_loss = math.log(vocab_size)  # what any text costs a model that knows nothing
         self.state = GuardState()
         self.rollbacks: list[dict[str, Any]] = []
 
@@ -59,8 +60,9 @@ class Guard:
         return any(r["skip"][0] <= step <= r["skip"][1] for r in self.rollbacks)
 
     def expect_new_losses(self) -> None:
-        """A new mixture has its own level of loss, which is no spike."""
-        self.state.losses.clear()
+        """A new mixture has its own level of loss, so the history starts again from a bound."""
+        if losses := self.state.losses:
+            losses[:] = [max(self.guessing_loss, statistics.median(losses))]
 
     def next_rollback_steps(self) -> int | None:
         """How far a rollback at the next step would reach; None if none is in sight."""
@@ -76,11 +78,13 @@ class Guard:
         state, settings = self.state, self.settings
         if not (math.isfinite(loss) and math.isfinite(norm)):
             return self._judge_nonfinite(loss)
-        if settings.spike_factor and len(state.losses) >= MIN_LOSS_HISTORY:
+        if settings.spike_factor and state.losses:
             usual = statistics.median(state.losses)
+            if len(state.losses) < MIN_LOSS_HISTORY:
+                usual = max(usual, self.guessing_loss)
             if loss > settings.spike_factor * usual:
                 return Rollback(
-                    f"the loss jumped from {usual:.4g} to {loss:.4g}", settings.skip_steps
+                    f"the loss is {loss:.4g}, against an expected {usual:.4g}", settings.skip_steps
                 )
         verdict = Apply(self._max_norm())
         self._remember(loss, norm)

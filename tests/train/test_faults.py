@@ -77,6 +77,14 @@ def test_a_spike_rolls_back_once_and_lowers_the_rate(recipe, clean, tmp_path, mo
     assert_accounted(run, clean, [(11, 13)])
 
 
+def test_frequent_saves_do_not_crowd_out_the_one_to_return_to(recipe, tmp_path, monkeypatch):
+    own_model.plant(monkeypatch, recipe, {13: "spike"})
+    saves = ["checkpoint.every_steps=1", "checkpoint.keep=1", "checkpoint.keep_best=false"]
+    run = train(recipe, tmp_path / "run", *saves, stop_after=14)
+    assert [event["to_step"] for event in events(run, "rollback")] == [10]
+    assert len(run.checkpoints()) == 3
+
+
 def test_a_rollback_survives_being_killed_before_the_next_save(recipe, tmp_path, monkeypatch):
     own_model.plant(monkeypatch, recipe, {13: "spike"})
     unbroken = train(recipe, tmp_path / "unbroken")

@@ -5,7 +5,7 @@ from lmprep.train.guard import LOSS_SCALE_GROWTH_STEPS, Apply, Guard, Rollback, 
 
 
 def guard(scales_loss=False, **settings):
-    return Guard(GuardSettings(**settings), scales_loss=scales_loss)
+    return Guard(GuardSettings(**settings), vocab_size=256, scales_loss=scales_loss)
 
 
 def test_the_percentile_takes_over_from_the_fixed_limit_and_forgets_old_norms():
@@ -21,8 +21,16 @@ def test_a_spike_is_relative_and_stays_out_of_the_history():
         assert isinstance(watching.judge(loss, 1.0), Apply)
     assert isinstance(watching.judge(5.1, 1.0), Rollback)
     assert watching.state.losses == [3.0, 2.0, 1.0, 3.9]
+
+
+def test_a_new_mixture_may_be_harder_but_not_much_worse_than_guessing():
+    watching = guard(spike_factor=2)
+    for _ in range(9):
+        watching.judge(1.0, 1.0)
     watching.expect_new_losses()
-    assert isinstance(watching.judge(5.1, 1.0), Apply)
+    assert isinstance(watching.judge(2.1 * math.log(256), 1.0), Rollback)
+    assert all(isinstance(watching.judge(loss, 1.0), Apply) for loss in (6, 4, 3, 3, 3, 3))
+    assert isinstance(watching.judge(7.0, 1.0), Rollback)
 
 
 def test_only_an_unbroken_run_of_non_finite_steps_rolls_back():
