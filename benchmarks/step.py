@@ -85,8 +85,8 @@ def stream_alone(recipe: Path) -> float:
 
 def main() -> None:
     parser = argument_parser(__doc__)
-    parser.add_argument("--steps", type=int, default=46, help="in each turn")
-    parser.set_defaults(runs=7)
+    parser.add_argument("--steps", type=int, default=26, help="in each turn")
+    parser.set_defaults(runs=11)
     args = parser.parse_args()
     shards, recipe = prepared_shards(args, 4096).resolve(), args.work / "step.toml"
     recipe.write_text(RECIPE.format(shards=shards, steps=STREAM_STEPS))
