@@ -1,7 +1,9 @@
 """What every kind of tokenizer offers, and the simplest kind: bytes."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,12 +12,17 @@ import numpy as np
 from lmprep.errors import LmprepError
 from lmprep.files import hash_json, new_hash, write_atomic
 from lmprep.manifests import FileRecord
+from lmprep.progress import note
+from lmprep.tokenize.compiled.pieces import Pieces
 from lmprep.tokenize.info import TokenizerInfo, TokenizerKind
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from lmprep.tokenize.compiled.encoder import ChunkEncoder
+
 Ids = Sequence[int] | np.ndarray
+Encoded = tuple[np.ndarray, np.ndarray]  # flat ids, and each document's length
 
 
 def text_buffers(texts: "pa.Array") -> tuple[np.ndarray, np.ndarray]:
@@ -63,7 +70,7 @@ class Tokenizer(ABC):
             write_atomic(folder / name, content)
         return self.info
 
-    def encode_documents(self, texts: "pa.Array", *, bos: bool) -> tuple[np.ndarray, np.ndarray]:
+    def encode_documents(self, texts: "pa.Array", *, bos: bool) -> Encoded:
         """All ids, flat, in `self.dtype`, and each document's length, separators included.
 
         `texts` holds valid UTF-8 and no nulls. Several threads may call this at once.
@@ -74,17 +81,8 @@ class Tokenizer(ABC):
             return np.empty(0, self.dtype), np.empty(0, np.int64)
         return self._encode_documents(texts, bos)
 
-    def _join(self, documents: Sequence[Ids], bos: bool) -> tuple[np.ndarray, np.ndarray]:
-        """The result of `encode_documents`, from each document's bare ids."""
-        lengths = np.fromiter(map(len, documents), np.int64, len(documents)) + 1 + bos
-        pieces: list[Ids] = [np.array([self.info.eod_id], self.dtype)] * (2 + bos) * len(documents)
-        pieces[bos :: 2 + bos] = documents
-        if bos:
-            pieces[::3] = [np.array([self.info.bos_id], self.dtype)] * len(documents)
-        return np.concatenate(pieces, dtype=self.dtype, casting="unsafe"), lengths
-
     @abstractmethod
-    def _encode_documents(self, texts: "pa.Array", bos: bool) -> tuple[np.ndarray, np.ndarray]: ...
+    def _encode_documents(self, texts: "pa.Array", bos: bool) -> Encoded: ...
 
     @abstractmethod
     def encode(self, text: str) -> list[int]:
@@ -99,13 +97,52 @@ class Tokenizer(ABC):
         """The UTF-8 bytes of text that each id stands for; 0 for special tokens."""
 
 
+class LibraryTokenizer(Tokenizer):
+    """Documents go through the compiled encoder where it is known to equal the library."""
+
+    _starting = threading.Lock()
+
+    @abstractmethod
+    def _compilable(self) -> Pieces | str:
+        """The vocabulary for the compiled encoder, or a clause that says why there is none."""
+
+    @abstractmethod
+    def _library_name(self) -> str: ...
+
+    @abstractmethod
+    def _encode_with_library(self, texts: list[str]) -> Sequence[Ids]: ...
+
+    @cached_property
+    def _compiled(self) -> "ChunkEncoder | None":
+        if isinstance(pieces := self._compilable(), str):
+            note(f"Encoding with {self._library_name()}, as this tokenizer {pieces}")
+            return None
+        from lmprep.tokenize.compiled.encoder import ChunkEncoder
+
+        return ChunkEncoder(pieces, self.dtype)
+
+    def _encode_documents(self, texts: "pa.Array", bos: bool) -> Encoded:
+        with self._starting:
+            compiled = self._compiled
+        bos_id, eod_id = self.info.bos_id if bos else None, self.info.eod_id
+        if compiled:
+            return compiled.encode(*text_buffers(texts), bos_id, eod_id)
+        documents = self._encode_with_library(texts.to_pylist())
+        parts: list[Ids] = [np.array([eod_id], self.dtype)] * (2 + bos) * len(documents)
+        parts[bos :: 2 + bos] = documents
+        if bos:
+            parts[::3] = [np.array([bos_id], self.dtype)] * len(documents)
+        lengths = np.fromiter(map(len, documents), np.int64, len(documents)) + 1 + bos
+        return np.concatenate(parts, dtype=self.dtype, casting="unsafe"), lengths
+
+
 class ByteTokenizer(Tokenizer):
     """The 256 byte values, and 256 for the end of a document."""
 
     def __init__(self) -> None:
         super().__init__("bytes", {}, vocab_size=257, eod_id=256, bos_id=None)
 
-    def _encode_documents(self, texts: "pa.Array", bos: bool) -> tuple[np.ndarray, np.ndarray]:
+    def _encode_documents(self, texts: "pa.Array", bos: bool) -> Encoded:
         data, bounds = text_buffers(texts)
         return np.insert(data.astype(self.dtype), bounds[1:], 256), np.diff(bounds) + 1
 

@@ -3,16 +3,16 @@
 import json
 import re
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import tokenizers
 
 from lmprep.errors import LmprepError, suggest
-from lmprep.tokenize.base import Ids, Tokenizer
-
-if TYPE_CHECKING:
-    import pyarrow as pa
+from lmprep.tokenize.base import Ids, LibraryTokenizer
+from lmprep.tokenize.byte_level import compilable
+from lmprep.tokenize.compiled.pieces import Pieces
 
 JSON_NAME = "tokenizer.json"
 CONFIG_NAME = "tokenizer_config.json"
@@ -85,7 +85,7 @@ def _hide(spec: dict[str, Any], special: Collection[str], salt: str) -> dict[str
     return spec | {"model": model, "added_tokens": added}
 
 
-class HuggingFaceTokenizer(Tokenizer):
+class HuggingFaceTokenizer(LibraryTokenizer):
     """`eod` and `bos` are tokens or ids; without `eod`, a sole special token serves."""
 
     def __init__(
@@ -116,12 +116,19 @@ class HuggingFaceTokenizer(Tokenizer):
             if token["special"] or token["id"] == self.info.eod_id
         }
         try:
-            self._library = _Library(_hide(spec, self._special, self.info.hash))
+            self._spec = _hide(spec, self._special, self.info.hash)
+            self._pieces = compilable(self._spec, vocab_size, lambda spec: _Library(spec).encode)
+            if isinstance(self._pieces, str):
+                _ = self._library  # a file that it cannot load is refused before any work
         except Exception as error:  # the library raises bare Exceptions
             raise LmprepError(
                 f"tokenizers {tokenizers.__version__} cannot load {name} ({error}); "
                 "check the file, or upgrade tokenizers"
             ) from None
+
+    @cached_property
+    def _library(self) -> _Library:
+        return _Library(self._spec)
 
     def _eod_id(self, token: str | None, vocabulary: dict[str, int], special: list[str]) -> int:
         if token is None and len(special) != 1:
@@ -137,7 +144,7 @@ class HuggingFaceTokenizer(Tokenizer):
             )
         return vocabulary[token]
 
-    def _encode(self, texts: list[str]) -> list[np.ndarray]:
+    def _encode_with_library(self, texts: list[str]) -> list[np.ndarray]:
         try:
             return self._library.encode(texts)
         except Exception as error:  # as when a word-level model has no token for unknown words
@@ -145,11 +152,15 @@ class HuggingFaceTokenizer(Tokenizer):
                 f"{self._name} cannot encode the text ({error}); use a tokenizer that covers it"
             ) from error
 
-    def _encode_documents(self, texts: "pa.Array", bos: bool) -> tuple[np.ndarray, np.ndarray]:
-        return self._join(self._encode(texts.to_pylist()), bos)
+    def _compilable(self) -> Pieces | str:
+        return self._pieces
+
+    def _library_name(self) -> str:
+        old = "" if hasattr(tokenizers.Tokenizer, "compile") else " (1.0 is many times faster)"
+        return f"tokenizers {tokenizers.__version__}{old}"
 
     def encode(self, text: str) -> list[int]:
-        return list(self._encode([text])[0].tolist())
+        return list(self._encode_with_library([text])[0].tolist())
 
     def decode(self, ids: Ids) -> str:
         return str(self._library.tokenizer.decode(np.asarray(ids, np.int64).tolist()))

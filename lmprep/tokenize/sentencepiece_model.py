@@ -1,8 +1,8 @@
 """A SentencePiece `.model`."""
 
-import threading
+from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -10,13 +10,8 @@ from sentencepiece import SentencePieceProcessor
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from lmprep.errors import LmprepError, suggest
-from lmprep.progress import note
-from lmprep.tokenize.base import Ids, Tokenizer, text_buffers
-
-if TYPE_CHECKING:
-    import pyarrow as pa
-
-    from lmprep.tokenize.compiled.encoder import ChunkEncoder
+from lmprep.tokenize.base import Ids, LibraryTokenizer
+from lmprep.tokenize.compiled.pieces import MAX_BYTES, Pieces
 
 MODEL_NAME = "tokenizer.model"
 SPACE_MARK = "\u2581"  # how SentencePiece writes a space
@@ -32,31 +27,48 @@ def is_lossless(model: Any) -> bool:
     )
 
 
-def why_not_compiled(model: Any) -> str | None:
-    """The setting that keeps a model from the compiled encoder, if there is one."""
-    trainer, normalizer, piece = model.trainer_spec, model.normalizer_spec, model.SentencePiece
-    normal = [each.piece for each in model.pieces if each.type == piece.NORMAL]
-    others = {each.type for each in model.pieces} - {piece.NORMAL}
+def compilable(model: Any) -> Pieces | str:
+    """What the compiled encoder needs of a model, or the setting that keeps the model from it."""
+    trainer, normalizer, kinds = model.trainer_spec, model.normalizer_spec, model.SentencePiece
+    entries = list(model.pieces)
+    types = np.array([entry.type for entry in entries])
+    scores = np.array([entry.score for entry in entries], np.float32)
+    ids = np.flatnonzero(types == kinds.NORMAL).tolist()
+    marked = "\0".join([entries[number].piece for number in ids])  # no piece holds a NUL
+    # Stock rewrites the spaces of every text; rewriting the pieces once is the same.
+    spellings = marked.replace(SPACE_MARK, " ").encode().split(b"\0")
+    unigram = trainer.model_type == trainer.UNIGRAM
     obstacles = {
-        "is neither BPE nor unigram": trainer.model_type not in (trainer.BPE, trainer.UNIGRAM),
+        "is neither BPE nor unigram": not unigram and trainer.model_type != trainer.BPE,
         "normalises text": normalizer.precompiled_charsmap,
         "removes extra whitespace": normalizer.remove_extra_whitespaces,
         "has no byte fallback": not trainer.byte_fallback,
-        "has user-defined or unused pieces": others & {piece.USER_DEFINED, piece.UNUSED},
+        "has user-defined or unused pieces": {kinds.USER_DEFINED, kinds.UNUSED}
+        & set(types.tolist()),
         "writes spaces in an unusual way": (
-            SPACE_MARK not in normal
-            or " " in "".join(normal)
+            b" " not in spellings
+            or " " in marked
             or not normalizer.escape_whitespaces
             or (normalizer.add_dummy_prefix and trainer.treat_whitespace_as_suffix)
         ),
-        "has scores above 0": trainer.model_type == trainer.UNIGRAM
-        and any(each.score > 0 for each in model.pieces),
-        "is too large": sum(map(len, normal)) > 900_000,  # for the trie's 32-bit keys
+        "has scores above 0": unigram and scores.max() > 0,
+        "is too large": sum(map(len, spellings)) > MAX_BYTES,
     }
-    return next((reason for reason, present in obstacles.items() if present), None)
+    if reason := next((reason for reason, present in obstacles.items() if present), None):
+        return reason
+    by_name = sorted(np.flatnonzero(types == kinds.BYTE).tolist(), key=lambda n: entries[n].piece)
+    return Pieces(
+        text=b"".join(spellings),
+        sizes=list(map(len, spellings)),
+        ids=ids,
+        scores=scores,
+        byte_ids=np.array(by_name, np.int32),
+        unigram=unigram,
+        prefix=normalizer.add_dummy_prefix,
+    )
 
 
-class SentencePieceTokenizer(Tokenizer):
+class SentencePieceTokenizer(LibraryTokenizer):
     """Stock ids, but for one case: stock SentencePiece turns a literal U+2581 into a space.
 
     With a model that is otherwise lossless, the text is cut there and the character is written
@@ -64,7 +76,6 @@ class SentencePieceTokenizer(Tokenizer):
     """
 
     def __init__(self, content: bytes, name: str, eod: str | int | None = None) -> None:
-        self._starting = threading.Lock()
         try:
             self.model = ModelProto.FromString(content)
             self._stock = SentencePieceProcessor(num_threads=1)
@@ -117,27 +128,18 @@ class SentencePieceTokenizer(Tokenizer):
             ids += self._unprefixed.encode(stretch) + mark
         return ids[: -len(mark)]
 
-    @cached_property
-    def _compiled(self) -> "ChunkEncoder | None":
-        if reason := why_not_compiled(self.model):
-            note(f"Encoding with the sentencepiece library, which is slower: this model {reason}")
-            return None
-        from lmprep.tokenize.compiled.encoder import ChunkEncoder
+    def _compilable(self) -> Pieces | str:
+        return compilable(self.model)
 
-        return ChunkEncoder(self.model, self.dtype)
+    def _library_name(self) -> str:
+        return "the slower sentencepiece library"
 
-    def _encode_documents(self, texts: "pa.Array", bos: bool) -> tuple[np.ndarray, np.ndarray]:
-        with self._starting:
-            compiled = self._compiled
-        if compiled:
-            info = self.info
-            return compiled.encode(*text_buffers(texts), info.bos_id if bos else None, info.eod_id)
-        strings = texts.to_pylist()
-        documents = self._stock.encode(strings, out_type="numpy")
-        for number, text in enumerate(strings):
+    def _encode_with_library(self, texts: list[str]) -> Sequence[Ids]:
+        documents: list[Ids] = self._stock.encode(texts, out_type="numpy")
+        for number, text in enumerate(texts):
             if SPACE_MARK in text:
                 documents[number] = self.encode(text)
-        return self._join(documents, bos)
+        return documents
 
     def decode(self, ids: Ids) -> str:
         return str(self._stock.decode(np.asarray(ids, np.int64).tolist()))

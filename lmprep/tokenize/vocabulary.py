@@ -74,6 +74,8 @@ def _train(passages: Sequence[str], alphabet: str, size: int, settings: Tokenize
             model_writer=model,
             model_type=settings.model_type,
             vocab_size=size,
+            # Unigram prunes a quarter of its candidates in each round; by default, from a million.
+            seed_sentencepiece_size=max(10 * size, 100_000),
             **({"control_symbols": settings.special} if settings.special else {}),
             **_OPTIONS,
         )

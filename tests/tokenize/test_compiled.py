@@ -18,7 +18,7 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 import lmprep
 from lmprep.tokenize.compiled import cache
-from lmprep.tokenize.sentencepiece_model import SentencePieceTokenizer, why_not_compiled
+from lmprep.tokenize.sentencepiece_model import SentencePieceTokenizer, compilable
 from tests.tokenize.helpers import AWKWARD, encode_each, made_up_text, stock_model, texts
 
 SETTINGS = [
@@ -36,7 +36,7 @@ def checker(content):
     """A function that holds the compiled encoder, with one lasting cache, to stock."""
     ours = SentencePieceTokenizer(content, "test.model")
     stock = SentencePieceProcessor(model_proto=content, num_threads=1)
-    assert why_not_compiled(ours.model) is None
+    assert not isinstance(compilable(ours.model), str)
 
     def check(documents, bos=False):
         assert encode_each(ours, documents, bos) == stock.encode(
@@ -111,7 +111,7 @@ def test_a_tiny_cache_gives_the_same_ids(model_type, monkeypatch):
 
 @both_types
 def test_chunks_of_every_length_around_the_limits(model_type):
-    sizes = [*range(70), *range(500, 520), *range(4090, 4100)]
+    sizes = [*range(70), *range(500, 520), *range(1020, 1030)]
     documents = [(unit * size)[:size] for unit in ("-", "ab", "中", " ") for size in sizes]
     checker(stock_model(model_type))(documents * 2)
 

@@ -1,5 +1,6 @@
 """The buffers of one call: documents in, ids out, and room to work."""
 
+import mmap
 from typing import NamedTuple
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from lmprep.tokenize.compiled.machine import PADDING, inlined
 from lmprep.tokenize.compiled.tables import Tables
 
-BLOCK = 4096  # bytes searched for cuts at a time
+BLOCK = 1024  # bytes searched for cuts at a time
 
 
 class Batch(NamedTuple):
@@ -16,16 +17,21 @@ class Batch(NamedTuple):
     ids: np.ndarray
     lengths: np.ndarray  # int64[documents]
     text: np.ndarray  # uint8: the document in hand, with its prefix and padding
-    cuts: np.ndarray  # int64[BLOCK]
+    cuts: np.ndarray  # int64: where the chunks of a block end
+    keys: np.ndarray  # int64: for each cut, two words of key and a bucket of the cache
     links: np.ndarray  # int32[3 * bytes of a chunk]
     tree: np.ndarray  # int64[2 * bytes of a chunk]
     best: np.ndarray  # float32[2 * bytes of a chunk]
 
 
+def _room(count: int, dtype: type) -> np.ndarray:
+    """Memory that costs nothing until touched. NumPy would ask for huge pages, which do."""
+    return np.frombuffer(mmap.mmap(-1, count * np.dtype(dtype).itemsize, mmap.MAP_PRIVATE), dtype)
+
+
 def make_batch(data: np.ndarray, bounds: np.ndarray, dtype: np.dtype) -> Batch:
     documents = len(bounds) - 1
-    # A document may be one chunk. If it is not, most of the room is never touched, and is free.
-    size = int(np.diff(bounds).max()) + 1 + PADDING
+    size = int(np.diff(bounds).max()) + 1 + PADDING  # a document may be one chunk
     data = data.view()
     data.flags.writeable = False  # so that one compiled version serves every buffer
     return Batch(
@@ -34,11 +40,23 @@ def make_batch(data: np.ndarray, bounds: np.ndarray, dtype: np.dtype) -> Batch:
         ids=np.empty(len(data) + 3 * documents + PADDING, dtype),
         lengths=np.empty(documents, np.int64),
         text=np.empty(size, np.uint8),
-        cuts=np.empty(BLOCK, np.int64),
-        links=np.empty(3 * size, np.int32),
-        tree=np.empty(2 * size, np.int64),
-        best=np.empty(2 * size, np.float32),
+        cuts=np.empty(BLOCK + 1, np.int64),
+        keys=np.empty(3 * (BLOCK + 1), np.int64),
+        links=_room(3 * size, np.int32),
+        tree=_room(2 * size, np.int64),
+        best=_room(2 * size, np.float32),
     )
+
+
+@inlined
+def take_document(tables: Tables, batch: Batch, document: int) -> int:
+    """Copy a document to `text`, with its prefix and a space after it; return its size there."""
+    offset = batch.bounds[document]
+    size = batch.bounds[document + 1] - offset
+    batch.text[0] = batch.text[tables.prefix + size] = 0x20
+    for place in range(size):
+        batch.text[tables.prefix + place] = batch.data[offset + place]
+    return tables.prefix + size if size else 0
 
 
 @inlined

@@ -29,7 +29,8 @@ def _offer(tables: Tables, batch: Batch, start: int, size: int, left: int) -> No
     if right < size:
         node, stop = np.int64(batch.links[3 * left]), batch.links[3 * right + 2]
         piece = piece_at(tables, walk(tables, node, batch.text, start + right, start + stop))
-        if piece >= 0:
+        # SentencePiece joins any two parts of a piece; a list of merges names one pair.
+        if piece >= 0 and (not tables.byte_level or tables.splits[piece] == right - left):
             merge = np.int64(tables.ranks[piece]) << 32 | left
     _enter(batch, size, left, merge)
 
@@ -42,7 +43,7 @@ def merge_chunk(tables: Tables, batch: Batch, start: int, size: int, at: int) ->
         batch.tree[index] = _NO_MERGE
     left, place = np.int64(-1), np.int64(0)
     while place < size:
-        right = place + character_bytes(text[start + place])
+        right = place + (1 if tables.byte_level else character_bytes(text[start + place]))
         links[3 * place] = walk(tables, tables.root, text, start + place, start + right)
         links[3 * place + 1], links[3 * place + 2] = left, right
         if place:

@@ -10,7 +10,15 @@ from typing import NamedTuple
 import numpy as np
 
 from lmprep.tokenize.compiled.batch import Batch
-from lmprep.tokenize.compiled.machine import MIX, compiled, inlined, load, load_bytes, store
+from lmprep.tokenize.compiled.machine import (
+    MIX,
+    compiled,
+    inlined,
+    load,
+    load_bytes,
+    prefetch,
+    store,
+)
 
 SLOTS = 1 << 20
 SPILL_WORDS = 1 << 22
@@ -23,6 +31,7 @@ class Cache(NamedTuple):
     spill: np.ndarray  # its first word counts the words in use
     spill_words: int
     ids_per_word: int
+    masks: np.ndarray  # for each size up to 16, two words that keep so many bytes
 
 
 def make_cache(dtype: np.dtype) -> Cache:
@@ -30,19 +39,22 @@ def make_cache(dtype: np.dtype) -> Cache:
     spill = np.empty(SPILL_WORDS, np.int64)
     spill[0] = 1
     aligned = zeros[-zeros.ctypes.data // 8 % 8 :]  # a bucket of two slots is one cache line
-    return Cache(aligned, 4 * SLOTS, spill, SPILL_WORDS, 8 // dtype.itemsize)
+    masks = (np.tri(17, 16, -1, np.uint8) * 0xFF).view(np.int64).ravel()
+    masks[-2:] = 0
+    return Cache(aligned, 4 * SLOTS, spill, SPILL_WORDS, 8 // dtype.itemsize, masks)
 
 
 @inlined
-def _short_key(batch: Batch, start: int, size: int) -> tuple[int, int]:
-    high = load_bytes(batch.text, start + 8, size - 8) | size << 56
-    return load_bytes(batch.text, start, size), high
+def _short_key(cache: Cache, batch: Batch, start: int, size: int) -> tuple[int, int]:
+    """For a size of 16, a key that no slot has."""
+    high = load(batch.text, start + 8) & cache.masks[2 * size + 1] | size << 56
+    return load(batch.text, start) & cache.masks[2 * size], high
 
 
 @inlined
-def _key(batch: Batch, start: int, size: int, variant: int) -> tuple[int, int]:
+def _key(cache: Cache, batch: Batch, start: int, size: int, variant: int) -> tuple[int, int]:
     if size < 16 and not variant:
-        return _short_key(batch, start, size)
+        return _short_key(cache, batch, start, size)
     low = 0
     for offset in range(0, size, 8):
         low = (low ^ low >> 29 ^ load_bytes(batch.text, start + offset, size - offset)) * MIX
@@ -50,27 +62,39 @@ def _key(batch: Batch, start: int, size: int, variant: int) -> tuple[int, int]:
 
 
 @inlined
-def _find(cache: Cache, low: int, high: int) -> tuple[int, bool]:
-    """The first slot of the key's bucket if it holds the key, else the second; and if it does."""
-    slots = cache.slots
-    slot = (low * MIX ^ high) * MIX >> 32 & cache.slot_words - 8
-    if (slots[slot] ^ low) | (slots[slot + 1] ^ high) == 0:
-        return slot, True
-    return slot + 4, (slots[slot + 4] ^ low) | (slots[slot + 5] ^ high) == 0
+def _bucket(cache: Cache, low: int, high: int) -> int:
+    return (low * MIX ^ high) * MIX >> 32 & cache.slot_words - 8
 
 
 @inlined
-def fetch_short(cache: Cache, batch: Batch, start: int, size: int, at: int) -> tuple[int, int]:
-    """`fetch` for the commonest case: key and ids all in the slot."""
-    if size < 16:
-        low, high = _short_key(batch, start, size)
-        slot, found = _find(cache, low, high)
-        if found:
-            last = cache.slots[slot + 3]
-            store(batch.ids, at, cache.slots[slot + 2])
-            store(batch.ids, at + cache.ids_per_word, last)
-            return last >> 32 & 0xFF, last >> 40
-    return 0, 0
+def _find(cache: Cache, bucket: int, low: int, high: int) -> tuple[int, bool]:
+    """The bucket's first slot if it holds the key, else its second; and whether that one does."""
+    slots = cache.slots
+    slot = bucket + 4 * ((slots[bucket] ^ low) | (slots[bucket + 1] ^ high) != 0)
+    return slot, (slots[slot] ^ low) | (slots[slot + 1] ^ high) == 0
+
+
+@inlined
+def look_ahead(cache: Cache, batch: Batch, start: int, chunks: int) -> None:
+    """Work out the short keys of a block's chunks, and send for all their buckets at once."""
+    for chunk in range(chunks):
+        stop = batch.cuts[chunk]
+        low, high = _short_key(cache, batch, start, min(stop - start, 16))
+        bucket = _bucket(cache, low, high)
+        prefetch(cache.slots, bucket)
+        batch.keys[3 * chunk], batch.keys[3 * chunk + 1] = low, high
+        batch.keys[3 * chunk + 2], start = bucket, stop
+
+
+@inlined
+def fetch_short(cache: Cache, batch: Batch, chunk: int, at: int) -> tuple[int, int]:
+    """`fetch` for the commonest case, after `look_ahead`: key and ids are all in the slot."""
+    keys = batch.keys
+    slot, found = _find(cache, keys[3 * chunk + 2], keys[3 * chunk], keys[3 * chunk + 1])
+    last = cache.slots[slot + 3] if found else 0
+    store(batch.ids, at, cache.slots[slot + 2])
+    store(batch.ids, at + cache.ids_per_word, last)
+    return last >> 32 & 0xFF, last >> 40
 
 
 @inlined
@@ -78,8 +102,8 @@ def fetch(
     cache: Cache, batch: Batch, start: int, size: int, variant: int, at: int
 ) -> tuple[int, int]:
     """Write a spilled chunk's ids from `at` on; return their count, or 0, and their limit."""
-    low, high = _key(batch, start, size, variant)
-    slot, found = _find(cache, low, high)
+    low, high = _key(cache, batch, start, size, variant)
+    slot, found = _find(cache, _bucket(cache, low, high), low, high)
     if not found:
         return 0, 0
     word = cache.slots[slot + 2]
@@ -106,8 +130,8 @@ def keep(
         spill[0] = 1
         for index in range(cache.slot_words):
             slots[index] = 0
-    low, high = _key(batch, start, size, variant)
-    slot, _ = _find(cache, low, high)
+    low, high = _key(cache, batch, start, size, variant)
+    slot, _ = _find(cache, _bucket(cache, low, high), low, high)
     if slots[(slot & ~4) + 1] == 0:  # the first slot keeps its early, so likely common, chunk
         slot &= ~4
     slots[slot], slots[slot + 1] = low, high

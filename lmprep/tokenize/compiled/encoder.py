@@ -1,27 +1,30 @@
 """The loop over documents and chunks, and its Python face."""
 
 import threading
-from typing import Any
 
 import numpy as np
 
 from lmprep.progress import warn
-from lmprep.tokenize.compiled.batch import BLOCK, Batch, make_batch
+from lmprep.tokenize.compiled.batch import BLOCK, Batch, make_batch, take_document
 from lmprep.tokenize.compiled.bpe import merge_chunk
+from lmprep.tokenize.compiled.building import make_tables
 from lmprep.tokenize.compiled.cache import (
     MAX_CHUNK_BYTES,
     Cache,
     fetch,
     fetch_short,
     keep,
+    look_ahead,
     make_cache,
 )
-from lmprep.tokenize.compiled.machine import compiled, entry, inlined, pointers
-from lmprep.tokenize.compiled.tables import Tables, find_cuts, make_tables
+from lmprep.tokenize.compiled.cuts import find_cuts, unclassified
+from lmprep.tokenize.compiled.machine import entry, pasted, pointers
+from lmprep.tokenize.compiled.pieces import Pieces
+from lmprep.tokenize.compiled.tables import Tables
 from lmprep.tokenize.compiled.unigram import best_path, replay, rounding_class
 
 
-@compiled
+@pasted
 def _bpe_chunk(tables: Tables, cache: Cache, batch: Batch, start: int, size: int, at: int) -> int:
     """The number of ids written for a chunk that `fetch_short` did not find."""
     if size > MAX_CHUNK_BYTES:
@@ -34,7 +37,7 @@ def _bpe_chunk(tables: Tables, cache: Cache, batch: Batch, start: int, size: int
     return count
 
 
-@compiled
+@pasted
 def _unigram_chunk(
     tables: Tables,
     cache: Cache,
@@ -43,19 +46,20 @@ def _unigram_chunk(
     size: int,
     at: int,
     score: np.float32,
-    seen: bool,
+    count: int,
+    limit: int,
 ) -> tuple[int, np.float32]:
-    """Try the path from score 0, unless `fetch_short` has `seen` it; then this rounding class's."""
+    """Try the path from score 0, which `fetch_short` may have found; then this rounding class's."""
     variant = np.int64(0)
     if size <= MAX_CHUNK_BYTES:
-        if not seen:
+        if count == 0:
             count, limit = fetch(cache, batch, start, size, variant, at)
-            if count == 0:
-                stop, _, limit = best_path(tables, batch, start, size, at, np.float32(0))
-                count = stop - at
-                keep(cache, batch, start, size, variant, at, count, limit)
-            if abs(score) < limit:
-                return count, replay(tables, batch, at, at + count, score)
+        if count == 0:
+            stop, _, limit = best_path(tables, batch, start, size, at, np.float32(0))
+            count = stop - at
+            keep(cache, batch, start, size, variant, at, count, limit)
+        if abs(score) < limit:
+            return count, replay(tables, batch, at, at + count, score)
         variant = rounding_class(score) if score < 0 else variant
     if variant:
         count, limit = fetch(cache, batch, start, size, variant, at)
@@ -67,42 +71,62 @@ def _unigram_chunk(
     return stop - at, after
 
 
-@inlined
-def _encode_text(tables: Tables, cache: Cache, batch: Batch, size: int, at: int) -> int:
-    batch.text[size] = 0  # no piece holds a NUL, so the last chunk ends here
-    start, score = np.int64(0), np.float32(0)
-    for block in range(1, size + 1, BLOCK):
-        for cut in range(
-            find_cuts(tables, batch.text, block, min(block + BLOCK, size + 1), batch.cuts)
-        ):
-            length = batch.cuts[cut] - start
-            count, limit = fetch_short(cache, batch, start, length, at)
-            if not tables.unigram:
-                if count == 0:
-                    count = _bpe_chunk(tables, cache, batch, start, length, at)
-            elif count and abs(score) < limit:
-                score = replay(tables, batch, at, at + count, score)
-            else:
-                count, score = _unigram_chunk(
-                    tables, cache, batch, start, length, at, score, count > 0
-                )
-            start, at = start + length, at + count
+@pasted
+def _bpe_block(tables: Tables, cache: Cache, batch: Batch, start: int, chunks: int, at: int) -> int:
+    for chunk in range(chunks):
+        count, _ = fetch_short(cache, batch, chunk, at)
+        if count == 0:
+            first = batch.cuts[chunk - 1] if chunk else start
+            count = _bpe_chunk(tables, cache, batch, first, batch.cuts[chunk] - first, at)
+        at += count
     return at
 
 
+@pasted
+def _unigram_block(
+    tables: Tables, cache: Cache, batch: Batch, start: int, chunks: int, at: int, score: np.float32
+) -> tuple[int, np.float32]:
+    """Most chunks need only a bound on the score, so it is brought up to date only for the rest."""
+    summed, bound = at, int(abs(score)) + 1
+    for chunk in range(chunks):
+        count, limit = fetch_short(cache, batch, chunk, at)
+        if count and bound + (at - summed) * tables.worst < limit:
+            at += count
+            continue
+        first = batch.cuts[chunk - 1] if chunk else start
+        score = replay(tables, batch, summed, at, score)
+        count, score = _unigram_chunk(
+            tables, cache, batch, first, batch.cuts[chunk] - first, at, score, count, limit
+        )
+        at += count
+        summed, bound = at, int(abs(score)) + 1
+    return at, replay(tables, batch, summed, at, score)
+
+
 @entry
-def _encode_batch(arrays: Tables, own: Cache, buffers: Batch, bos_id: int, eod_id: int) -> int:
-    """Fill the batch's `ids` and `lengths`; return the number of ids. `bos_id` -1 means none."""
+def _encode_batch(
+    arrays: Tables, own: Cache, buffers: Batch, bos_id: int, eod_id: int, unigram: bool | None
+) -> int:
+    """Fill the batch's `ids` and `lengths`; return the number of ids. `bos_id` -1 means none.
+
+    `unigram` is True or None, as numba compiles only the branch that a test for None takes.
+    """
     tables, cache, batch, at = pointers(arrays), pointers(own), pointers(buffers), np.int64(0)
     for document in range(len(buffers.lengths)):
-        first, offset = at, batch.bounds[document]
-        size = batch.bounds[document + 1] - offset
-        batch.text[0], batch.ids[at] = 0x20, bos_id  # both are overwritten if not wanted
+        size = take_document(tables, batch, document)
+        first, start, score = at, np.int64(0), np.float32(0)
+        batch.ids[at] = bos_id
         at += bos_id >= 0
-        for place in range(size):
-            batch.text[tables.prefix + place] = batch.data[offset + place]
-        if size:
-            at = _encode_text(tables, cache, batch, tables.prefix + size, at)
+        for block in range(1, size + 1, BLOCK):
+            chunks = find_cuts(tables, batch.text, block, min(block + BLOCK, size), batch.cuts)
+            batch.cuts[chunks] = size
+            chunks += block + BLOCK > size
+            look_ahead(cache, batch, start, chunks)
+            if unigram is None:
+                at = _bpe_block(tables, cache, batch, start, chunks, at)
+            else:
+                at, score = _unigram_block(tables, cache, batch, start, chunks, at, score)
+            start = batch.cuts[chunks - 1] if chunks else start
         batch.ids[at] = eod_id
         at += 1
         batch.lengths[document] = at - first
@@ -110,15 +134,17 @@ def _encode_batch(arrays: Tables, own: Cache, buffers: Batch, bos_id: int, eod_i
 
 
 class ChunkEncoder:
-    """For a ModelProto that `why_not_compiled` accepts. Each thread has its own cache."""
+    """Safe from several threads: each has its own cache."""
 
-    def __init__(self, model: Any, dtype: np.dtype) -> None:
+    def __init__(self, pieces: Pieces, dtype: np.dtype) -> None:
         if _encode_batch.stats.cache_path is None and not _encode_batch.signatures:
             warn(
                 "compiling the encoder takes some seconds in every process, for want of a folder "
                 "to keep it in; set NUMBA_CACHE_DIR to a writable one"
             )
-        self._tables = make_tables(model)
+        self._tables = make_tables(pieces)
+        self._unigram = pieces.unigram or None
+        self._classify = pieces.classify
         self._dtype = dtype
         self._local = threading.local()
 
@@ -129,6 +155,10 @@ class ChunkEncoder:
         if not hasattr(self._local, "cache"):
             self._local.cache = make_cache(self._dtype)
         batch = make_batch(data, bounds, self._dtype)
+        if self._classify:
+            classes, found = self._tables.classes, np.empty(len(data) // 2 + 1, np.int32)
+            points = np.unique(found[: unclassified(classes, batch.data, found)])
+            classes[points] = self._classify(points)
         bos_id = -1 if bos_id is None else bos_id
-        count = _encode_batch(self._tables, self._local.cache, batch, bos_id, eod_id)
+        count = _encode_batch(self._tables, self._local.cache, batch, bos_id, eod_id, self._unigram)
         return batch.ids[:count], batch.lengths

@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+from llvmlite import ir
 from numba import njit, types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 Pointer = Any
@@ -14,6 +16,8 @@ MIX = -0x61C8864680B583EB  # 2**64 divided by the golden ratio: multiplying by i
 _OPTIONS = {"_nrt": False, "no_cfunc_wrapper": True, "error_model": "numpy"}
 inlined = njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)
 compiled = njit(no_cpython_wrapper=True, **_OPTIONS)
+# For large functions with one caller: LLVM would optimise their whole call tree once more.
+pasted = njit(inline="always", **_OPTIONS)
 
 
 def entry(function: Callable[..., Any]) -> Any:
@@ -58,6 +62,20 @@ def store(typing: Any, pointer: Any, index: Any, word: Any) -> Any:
         builder.store(args[2], address, align=1)
 
     return types.void(pointer, types.int64, types.int64), generate
+
+
+@intrinsic
+def prefetch(typing: Any, pointer: Any, index: Any) -> Any:
+    """Start to bring `pointer[index]` from memory, without waiting for it."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = builder.bitcast(builder.gep(args[0], [args[1]]), cgutils.voidptr_t)
+        flags = [cgutils.int32_t(flag) for flag in (0, 3, 1)]  # to read; keep close; data
+        kind = ir.FunctionType(ir.VoidType(), [address.type, *[cgutils.int32_t] * 3])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
+        builder.call(function, [address, *flags])
+
+    return types.void(pointer, types.int64), generate
 
 
 @inlined
