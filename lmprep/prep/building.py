@@ -1,6 +1,6 @@
 """Bring every group of a corpus up to date: read, drop duplicates, keep something to train on."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import takewhile
 from pathlib import Path
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from lmprep.errors import LmprepError
 from lmprep.prep.cleaning import no_usable_record
-from lmprep.prep.corpus import WORK_FOLDER, Counts, Group, Source, read_part
+from lmprep.prep.corpus import WORK_FOLDER, Group, Source, read_part
 from lmprep.prep.groups import Reading, Rewriting, destination_of, is_intact
 from lmprep.prep.layout import Slot
 from lmprep.prep.parts import Destination, split_hashes
@@ -147,7 +147,7 @@ class Builder:
             if slot.files and slot.span:
                 ranges[slot.files[0].location.shown].append(slot)
         for shown, slots in ranges.items():
-            counts = Counts.total(_group(slot).counts for slot in slots).tally()
+            counts = sum((_group(slot).counts.tally() for slot in slots), Counter[str]())
             if counts["read"] and counts["read"] == counts["missing"] + counts["malformed"]:
                 raise no_usable_record(shown, next(n for s in slots for n in _group(s).notes))
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -39,13 +40,22 @@ class _Raw:
         return np.repeat(pieces, lengths), np.arange(lengths.sum()) + np.repeat(shifts, lengths)
 
 
+def _join(values: list[Any]) -> pa.Array:
+    """Twice as fast as `pa.array`, but only for values that are all str or all bytes."""
+    encoded = list(map(str.encode, values)) if isinstance(values[0], str) else values
+    data, offsets = b"".join(encoded), np.zeros(len(values) + 1, np.int64)
+    np.cumsum(np.fromiter(map(len, encoded), np.int64, len(values)), out=offsets[1:])
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
+    return pa.Array.from_buffers(pa.large_binary(), len(values), buffers)
+
+
 def _to_binary(values: "list[Value] | pa.Array") -> tuple[pa.Array, dict[int, Fault]]:
     """A large_binary array that is null at each fault, and the faults by position."""
     if isinstance(values, pa.Array):
         return values, {}
     try:
-        return pa.array(values, pa.large_binary()), {}
-    except (pa.ArrowException, UnicodeEncodeError):
+        return _join(values), {}
+    except (TypeError, UnicodeEncodeError):
         faults = {n: value for n, value in enumerate(values) if isinstance(value, Fault)}
         plain = [
             None if n in faults else decoding.to_bytes(value) if isinstance(value, str) else value
@@ -167,8 +177,11 @@ class Cleaner:
             if number < read:
                 self._report(int(pieces[number]), int(rows[number]), faults.get(number))
 
-        columns = [texts, self._labels.take(pieces), rows, repaired]
-        batch = pa.record_batch(columns, [*SCHEMA.names, "repaired"])
+        one_file = pieces[0] == pieces[-1]
+        files = (
+            pa.repeat(self._labels[pieces[0]], len(rows)) if one_file else self._labels.take(pieces)
+        )
+        batch = pa.record_batch([texts, files, rows, repaired], [*SCHEMA.names, "repaired"])
         return batch if keep.all() else batch.filter(keep)
 
     def _drops(self, texts: pa.Array, lengths: np.ndarray) -> dict[str, np.ndarray]:

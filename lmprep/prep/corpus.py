@@ -40,12 +40,8 @@ class Counts(Record):
         kept = tally["read"] - sum(dropped.values())
         return cls(read=tally["read"], kept=kept, repaired=tally["repaired"], dropped=dropped)
 
-    @classmethod
-    def total(cls, counts: Iterable["Counts"]) -> "Counts":
-        return cls.of(sum((each.tally() for each in counts), Counter()))
-
     def tally(self) -> Counter[str]:
-        return Counter(self.dropped, read=self.read, repaired=self.repaired)
+        return Counter(self.dropped | {"read": self.read, "repaired": self.repaired})
 
 
 class Part(Record):
@@ -129,10 +125,10 @@ class CorpusManifest(Manifest):
 
     def counts(self) -> dict[str, dict[str, Any]]:
         """The "sources" mapping of `ingest --json`."""
-        return {
-            name: Counts.total(g.counts for g in self.groups if g.source == name).model_dump()
-            for name in self.sources
-        }
+        tallies: dict[str, Counter[str]] = {name: Counter() for name in self.sources}
+        for group in self.groups:
+            tallies[group.source].update(group.counts.tally())
+        return {name: Counts.of(tally).model_dump() for name, tally in tallies.items()}
 
     def stored_files(self) -> list[FileRecord]:
         return [part.file for part in self.parts]

@@ -4,6 +4,7 @@ Whatever cannot be decoded travels on as invalid UTF-8, so that one place repair
 """
 
 import codecs
+import io
 import re
 from collections.abc import Iterable, Iterator
 
@@ -108,14 +109,15 @@ def transcode(blocks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
 
 
 def whole_lines(blocks: Iterable[bytes], shown: str, first_line: int = 1) -> Iterator[list[bytes]]:
-    """Lists of lines without their LF. Nothing else ends a line."""
+    """Lists of lines, each with its LF. Nothing else ends a line."""
     unfinished: list[bytes] = []
     size, line = 0, first_line
-    for block in blocks:
-        *lines, rest = block.split(b"\n")
-        size += len(lines[0]) if lines else len(rest)
+    for block in filter(None, blocks):
+        lines = io.BytesIO(block).readlines()  # several times faster than split()
+        size += len(lines[0])
         if size > MAX_DOCUMENT_BYTES:
             raise too_large(f"{shown}, line {line},", "break it into shorter records")
+        rest = b"" if block.endswith(b"\n") else lines.pop()
         if lines:
             lines[0] = b"".join([*unfinished, lines[0]])
             unfinished, size, line = [], len(rest), line + len(lines)

@@ -8,6 +8,7 @@ from lmprep.errors import LmprepError, suggest
 
 _LAYOUTS = (["text"], ["content"], ["translation"], ["question", "answers"], ["question", "answer"])
 _ABSENT = object()
+_TEXT, _TEXT_OR_NULL = (str, bytes), (str, bytes, type(None))
 _TYPE_NAMES = {bool: "a boolean", int: "a number", float: "a number", dict: "an object"}
 
 
@@ -124,7 +125,7 @@ class TextFields:
         values = [value for value, _ in found.values() if value is not _ABSENT]
         if not values:
             return Fault("missing", f"no field {self.paths[0]!r}; it has {listed(record)}")
-        if len(found) == 1 and isinstance(values[0], str | bytes | None):
+        if len(found) == 1 and isinstance(values[0], _TEXT_OR_NULL):
             return values[0]
         for path, (value, gathered) in found.items():
             if value is not _ABSENT and (fault := self._check_type(path, value, gathered)):
@@ -132,10 +133,10 @@ class TextFields:
         return self._join(values) if any(value is not None for value in values) else None
 
     def _check_type(self, path: str, value: Any, gathered: bool) -> Fault | None:
-        if isinstance(value, str | bytes | None):
+        if isinstance(value, _TEXT_OR_NULL):
             return None
         held = [leaf for leaf in leaves(value) if leaf is not None]
-        if held and not any(isinstance(leaf, str | bytes) for leaf in held):
+        if held and not any(isinstance(leaf, _TEXT) for leaf in held):
             return Fault("wrong_type", f"{path!r} holds {describe(held[0])}, not a string")
         is_object = isinstance(value, dict) and self._objects_allowed
         if gathered or is_object or len(self.paths) > 1 or self._strip:
@@ -149,6 +150,6 @@ class TextFields:
         parts = (
             leaf.decode(errors="surrogateescape") if isinstance(leaf, bytes) else leaf
             for leaf in leaves(values)
-            if isinstance(leaf, str | bytes)
+            if isinstance(leaf, _TEXT)
         )
         return "\n".join(filter(None, map(str.strip, parts) if self._strip else parts))

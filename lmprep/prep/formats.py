@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from lmprep.prep.corpus import Format
 
@@ -27,13 +27,13 @@ _RECORD_FORMATS: dict[str, Format] = {
     "jsonl": "jsonl",
     "ndjson": "jsonl",
     "jsonlines": "jsonl",
-    "jl": "jsonl",
     "json": "json",
     "csv": "csv",
     "tsv": "tsv",
     "tab": "tsv",
 }
-PROSE = frozenset({"txt", "text", "raw", "tokens", "md", "markdown", "rst"})
+_MARKUP = ("md", "markdown", "rst")
+PROSE = ("txt", "text", "raw", "tokens", *_MARKUP)
 _BINARY = re.compile(
     "zip|tar|tgz|7z|rar|lz4|br|jar|whl|pdf|epub|docx?|xlsx?|pptx?|od[tsp]|rtf|png|jpe?g|gif|webp|"
     "bmp|ico|tiff?|mp[34]|wav|flac|ogg|mov|avi|ttf|otf|woff2?|py[cod]|so|dll|dylib|exe|[ao]|class|"
@@ -43,8 +43,9 @@ _LITTER = re.compile(
     r"\..*|~\$.*|.*~|__macosx|__pycache__|_success|_temporary|_delta_log|_(common_)?metadata|"
     r"_(started|committed)_\d+|thumbs\.db|desktop\.ini|.*\.(tmp|bak|incomplete|crdownload)"
 )
+_READ_ME = re.compile(r"(read_?me|licen[sc]e|copying)([-_].*)?")
 _ABOUT = re.compile(
-    r"(read_?me|licen[sc]e|copying)([-_].*)?|notice|changelog|citation|authors|requirements|urls|"
+    rf"{_READ_ME.pattern}|notice|changelog|citation|authors|requirements|urls|"
     r"checksums?|(md5|sha\d+)sums?|dataset_?(card|dict|infos?)|state|_?metadata|manifest|schema|"
     r"stats|package(-lock)?|([tj]s)?config"
 )
@@ -53,20 +54,19 @@ _SPLIT_WORD = re.compile(
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Name:
+class Name(NamedTuple):
     stem: str
     extension: str  # in lower case, without the compression's
     compression: str | None
 
     @classmethod
     def of(cls, path: str) -> "Name":
-        stem, *suffixes = path.rpartition("/")[2].rsplit(".", 2)
-        compression = COMPRESSIONS.get(suffixes[-1].lower()) if suffixes else None
-        if compression:
-            suffixes.pop()
-        extension = suffixes.pop().lower() if suffixes else ""
-        return cls(".".join([stem, *suffixes]), extension, compression)
+        name = path.rpartition("/")[2]
+        stem, dot, extension = name.rpartition(".")
+        if compression := COMPRESSIONS.get(extension.lower()) if dot else None:
+            name = stem
+            stem, dot, extension = name.rpartition(".")
+        return cls(stem, extension.lower(), compression) if dot else cls(name, "", compression)
 
     @property
     def format(self) -> Format | None:
@@ -93,7 +93,7 @@ def _is_source_tree(formats: Mapping[str, Format], sizes: Mapping[str, int]) -> 
     if any(formats[path] in (*COLUMNAR, "jsonl") for path in records):
         outnumbered = len(code) >= 10 * len(records)
     else:
-        outnumbered = len(code) > len(records)
+        outnumbered = len(code) > (len(records) or len(formats) - len(code))
     outweighed = sum(sizes[path] for path in code) > sum(sizes[path] for path in records)
     return outnumbered and (outweighed or len(code) >= 50 * len(records))
 
@@ -113,7 +113,11 @@ def choose_files(
     if not content:
         return dict(formats)
     if not _is_source_tree(content, sizes):
-        return {path: format for path, format in formats.items() if format == "text"}
+        markup = any(Name.of(path).extension in _MARKUP for path in content)
+        texts = (path for path, format in formats.items() if format == "text")
+        return {
+            p: "text" for p in texts if markup or not _READ_ME.fullmatch(Name.of(p).stem.lower())
+        }
     return {path: "text" for path, format in formats.items() if format not in (*COLUMNAR, "jsonl")}
 
 

@@ -1,5 +1,6 @@
 """`lmprep ingest`: files to a corpus."""
 
+import os
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -66,11 +67,12 @@ def ingest(
     if format is not None:
         options.check_choice("--format", format, Format)
     budget = None if max_bytes is None else parse_bytes(max_bytes)
-    _check_values(options.as_list(inputs), val_fraction, min_chars, budget, text_mode, separator)
+    arguments = options.as_list(inputs)
+    _check_values(arguments, val_fraction, min_chars, budget, text_mode, separator)
     folder = Path(out).absolute()
     if folder_kind(folder):
         CorpusManifest.read(folder, quiet=True)  # refuses a folder of another kind, untouched
-    found = find_inputs(*map(options.as_list, (inputs, val, exclude)), out=folder, format=format)
+    found = find_inputs(arguments, options.as_list(val), options.as_list(exclude), folder, format)
     fields = options.text_fields_by_source(options.as_list(text_field), found.files)
     encodings = options.by_source("--encoding", options.as_list(encoding), found.files)
     settings = {
@@ -143,7 +145,7 @@ def _update(
     sources |= _unnamed_sources(folder, old, found, sources)
     stored = [group for group in old.groups if group.source in sources]
     slots = lay_out(stored, found.files, {name: each.settings for name, each in sources.items()})
-    with task_runner(workers, engine, threads=_threads_suffice(slots)) as runner:
+    with task_runner(workers, engine, threads=_threads_suffice(slots, workers)) as runner:
         builder = Builder(folder, sources, slots, runner)
         groups = builder.build(old.groups)
     manifest = CorpusManifest(sources=dict(sorted(builder.sources.items())), groups=groups)
@@ -209,10 +211,16 @@ def _unnamed_sources(
     return unnamed
 
 
-def _threads_suffice(slots: list[Slot]) -> bool:
-    """Arrow reads without the GIL; and a little other work is done before processes could start."""
-    other = [slot for slot in slots if any(file.format not in COLUMNAR for file in slot.files)]
-    return len(other) < 2 or sum(slot.input_bytes for slot in other) < _WORTH_PROCESSES_BYTES
+def _threads_suffice(slots: list[Slot], workers: int | None) -> bool:
+    """Whether waiting for the GIL will cost less than starting processes."""
+    parsed = [slot for slot in slots if any(file.format not in COLUMNAR for file in slot.files)]
+    size = sum(slot.input_bytes for slot in slots)
+    if len(slots) < 2 or size < _WORTH_PROCESSES_BYTES:
+        return True
+    # Arrow and zstd release the GIL, which leaves enough for a few threads.
+    only_ranges = all(slot.span for slot in parsed)
+    limit = 4 if not parsed else 2 if only_ranges else 1
+    return size < 32 * _WORTH_PROCESSES_BYTES and (workers or os.cpu_count() or 1) <= limit
 
 
 def _require_documents(manifest: CorpusManifest) -> None:

@@ -50,7 +50,7 @@ def _bundle(source: str, files: Iterable[InputFile], settings: Settings) -> Iter
             bundle, weight = [], 0
         size, step = file.location.size or 0, GROUP_BYTES // _expansion(file)
         if size > step and can_split(file, settings):
-            count = -(-size // step)
+            count = -(-size // (2 * step)) * 2  # even, so that two cores finish together
             for number in range(count):
                 yield Slot(source, [file], (size * number // count, size * (number + 1) // count))
         else:

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from lmprep.files import hash_file, new_hash, write_atomic
+from lmprep.files import STAGING_SUFFIX, hash_file, new_hash, staged
 from lmprep.manifests import FileRecord
 from lmprep.prep.corpus import Part, Split
 
@@ -114,7 +114,7 @@ class _SplitWriter:
     def _close_part(self, writer: pq.ParquetWriter) -> None:
         writer.close()
         self._writer = None
-        content, digest = self._sink.getvalue().to_pybytes(), new_hash()
+        content, digest = self._sink.getvalue(), new_hash()
         digest.update(content)
         where = self._destination
         folder = re.sub(r"[^\w-]", "_", where.source)[:40].strip("_") or "source"
@@ -122,7 +122,8 @@ class _SplitWriter:
         path = f"{self._split}/{folder}/{name}"
         file = FileRecord(path=path, size=len(content), hash=digest.hexdigest())
         if file.fault(where.folder):
-            write_atomic(where.folder / path, content)
+            with staged(where.folder / path) as aside:
+                aside.write_bytes(content)
         self.parts.append(
             Part(
                 source=where.source,
@@ -134,16 +135,22 @@ class _SplitWriter:
         )
 
 
+def _select(batch: pa.RecordBatch, chosen: np.ndarray) -> list[pa.RecordBatch]:
+    """The chosen rows: as slices, which copy nothing, unless there would be many."""
+    runs = np.flatnonzero(np.diff(chosen, prepend=False, append=False)).reshape(-1, 2).tolist()
+    if len(runs) > 32:
+        return [batch.filter(chosen)]
+    return [batch.slice(start, stop - start) for start, stop in runs]
+
+
 def write_parts(batches: Iterable[pa.RecordBatch], destination: Destination) -> list[Part]:
     train, val = _SplitWriter(destination, "train"), _SplitWriter(destination, "val")
     for batch in filter(len, batches):
         batch = batch if destination.temporary else batch.select(SCHEMA.names)
         held_out = destination.held_out(batch["text"])
-        if held_out.any():
-            val.add(batch.filter(held_out))
-            batch = batch.filter(~held_out)
-        if len(batch):
-            train.add(batch)
+        for writer, chosen in (train, ~held_out), (val, held_out):
+            for run in _select(batch, chosen):
+                writer.add(run)
     return train.finish() + val.finish()
 
 
@@ -155,6 +162,8 @@ def remove_unlisted(folder: Path, keep: Iterable[Part], known: Iterable[Part]) -
     wanted = {folder / part.file.path for part in keep}
     ours = {folder / part.file.path for part in known}
     for split in folder / "train", folder / "val":
+        for half_written in split.glob(f"*/.*{STAGING_SUFFIX}"):  # by a Ray worker that died
+            half_written.unlink(missing_ok=True)
         for path in sorted(set(split.glob("*/*.parquet")) - wanted):
             named = _PART_NAME.fullmatch(path.name)
             if named and (path in ours or hash_file(path).startswith(named[1])):

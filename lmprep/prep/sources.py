@@ -15,6 +15,7 @@ from lmprep.prep.listing import Listing, list_path, split_argument
 from lmprep.prep.readers.base import InputFile
 from lmprep.prep.readers.registry import sniff_format
 from lmprep.prep.streams import Location
+from lmprep.progress import warn
 
 
 @dataclass
@@ -42,6 +43,7 @@ def find_inputs(
     _yield_claimed([listing for _, listing in training], [x for _, x in held_out] + excluded)
     for name, listing in training:
         _add_training(inputs, name, listing, format)
+    _warn_of_bare_files([listing for name, listing in training if not name and listing.is_file])
     for name, listing in held_out:
         source = _val_source(name, inputs)
         _add(inputs, source, listing, _select(listing, list(listing.files), format), held_out=True)
@@ -51,6 +53,18 @@ def find_inputs(
     inputs.passed_over = sorted({path for listing in listings for path in listing.passed_over})
     inputs.files = {s: dict(sorted(inputs.files[s].items())) for s in sorted(inputs.files)}
     return inputs
+
+
+def _warn_of_bare_files(listings: list[Listing]) -> None:
+    """A shell expands `data/*` into bare files, which is seldom what was meant in these cases."""
+    shown = [location.shown for listing in listings for location in listing.files.values()]
+    if len(shown) > 100:
+        warn(f"each of {len(shown):,} files is a source of its own; NAME='FOLDER/*' makes them one")
+    if held_out := find_splits({path: Name.of(path).format or "text" for path in shown})[1]:
+        warn(
+            f"{held_out[0]} is named like a validation or test split, but was given as a source, "
+            "so it can be trained on; to hold it out, pass it as --val NAME=PATH"
+        )
 
 
 def _addresses(listing: Listing) -> dict[str, str]:
@@ -71,7 +85,7 @@ def _yield_claimed(training: list[Listing], reserved: list[Listing]) -> None:
 
 def _format_of(path: str, location: Location, *, named: bool) -> Format | None:
     name = Name.of(path)
-    unknown = not name.extension or name.extension.isdigit()
+    unknown = name.extension in ("", "jl") or name.extension.isdigit()  # .jl is Julia's too
     if unknown and (named or location.is_local):
         return sniff_format(location)
     return name.format

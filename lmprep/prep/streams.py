@@ -6,7 +6,7 @@ import lzma
 import re
 import zlib
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import BinaryIO
 
 from lmprep.errors import LmprepError
@@ -25,7 +25,7 @@ _ZSTD_FEED_BYTES = 2048  # zstd can expand 32,768 times, so this bounds a step's
 
 @dataclass(frozen=True, slots=True)
 class Location:
-    address: str  # an absolute path, or a URL that may hold credentials: never show or store it
+    address: str = field(repr=False)  # an absolute path, or a URL that may hold credentials
     shown: str
     size: int | None
     version: str | None = None  # what a server says of the contents, such as an ETag
@@ -93,7 +93,8 @@ def _zstd_blocks(file: BinaryIO) -> Iterator[bytes]:
         except zstandard.ZstdError as error:
             raise OSError(error) from None
         if frame.eof:
-            frame, unused = None, frame.unused_data
+            unused = frame.unused_data
+            frame = None
         while len(output) >= BLOCK_BYTES:
             yield bytes(output[:BLOCK_BYTES])
             del output[:BLOCK_BYTES]

@@ -147,6 +147,8 @@ def test_t11_csv(tmp_path):
         'id,text\r1,"a, b"\r2,c\r',
         '\ufeffid,text\n1,"a, b"\n\ufeffid,text\n2,c\n',
         'Export\n\ntext\n"a, b"\nc\n',
+        "# Exported\n# by me\ntext\na, b\nc\n",
+        'id,note,text\r1,"x\ny","a, b"\r2,,c\r',
         "id|TEXT \n1|a, b\n2|c\n",
     ],
 )

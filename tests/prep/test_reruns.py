@@ -213,7 +213,15 @@ main()
 
 
 def start(*arguments, processes=False, **options):
-    command = [sys.executable, "-c", SCRIPT, str(int(processes)), "ingest", *map(str, arguments)]
+    command = [
+        sys.executable,
+        "-B",
+        "-c",
+        SCRIPT,
+        str(int(processes)),
+        "ingest",
+        *map(str, arguments),
+    ]
     process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options)
     process.stdout.readline()  # the imports are done
     return process

@@ -59,6 +59,7 @@ def test_several_paths_make_one_source_and_no_file_is_read_twice(tmp_path):
 def test_strays_are_listed_and_passed_over(tmp_path, command):
     strays = ["README.md", "web/README.md", "web/.DS_Store", "web/_SUCCESS", "web/LICENSE.txt"]
     strays += ["web/get.py", "web/a.png", "web/.a.parquet.crc", "web/dataset_info.json"]
+    strays += ["notes/README.md"]
     make(tmp_path / "raw", dict.fromkeys(strays, "stray"))
     make(tmp_path / "raw", {"web/a.parquet": parquet({"text": ["a"]}), "web/b.txt": "b"})
     make(tmp_path / "raw", {"notes/a.txt": "c", "notes/blob": bytes(range(256))})
@@ -117,6 +118,12 @@ def test_val_takes_its_files_out_of_a_folder_and_replaces_the_hash_split(tmp_pat
     make(tmp_path, {"in/train.jsonl": jsonl(prose(0, 50)), "in/val.jsonl": B})
     ingest(["in"], "out", val=["in=in/val.jsonl"], val_fraction=0.5)
     assert (texts("out", split="train"), texts("out", split="val")) == (prose(0, 50), ["beta"])
+
+
+def test_a_split_file_that_is_given_as_a_source_gets_a_warning(tmp_path, capsys):
+    make(tmp_path, {"in/train.jsonl": A, "in/test.jsonl": B})
+    assert list(ingest(["in/train.jsonl", "in/test.jsonl"], "out")["sources"]) == ["test", "train"]
+    assert "in/test.jsonl is named like" in capsys.readouterr().err
 
 
 def test_titles_are_not_splits(tmp_path):

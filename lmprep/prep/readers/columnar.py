@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, BinaryIO
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -111,20 +112,23 @@ def _parquet_batches(
         row, next_row = next_row, next_row + group.num_rows
         if not group.num_rows or not start <= group.column(0).data_page_offset < stop:
             continue
-        rows = _batch_rows(group, columns)
+        rows = _batch_rows(parquet, number, columns)
         for batch in parquet.iter_batches(rows, [number], columns, use_threads=False):
             yield row, batch
             row += len(batch)
 
 
-def _batch_rows(group: pq.RowGroupMetaData, columns: list[str]) -> int:
-    """How many rows make a batch of bounded size."""
-    chunks = (group.column(number) for number in range(group.num_columns))
+def _batch_rows(parquet: pq.ParquetFile, number: int, columns: list[str]) -> int:
+    """How many rows of a row group make a batch of bounded size."""
+    group = parquet.metadata.row_group(number)
+    chunks = (group.column(column) for column in range(group.num_columns))
     used = [chunk for chunk in chunks if top_name(chunk.path_in_schema, columns)]
     row_bytes = sum(chunk.total_uncompressed_size for chunk in used) / group.num_rows
-    # With a dictionary, a few bytes a row may stand for copies of a long text.
-    limit = 256 if row_bytes < 8 else 1024 if row_bytes > 256 else _MAX_BATCH_ROWS
-    return max(1, min(limit, int(_BATCH_BYTES / max(row_bytes, 1))))
+    if group.num_rows > 1024 and row_bytes < 4096:
+        # With a dictionary, a few stored bytes a row may stand for copies of long texts.
+        first = next(parquet.iter_batches(64, [number], columns, use_threads=False))
+        row_bytes = max(row_bytes, first.nbytes / len(first))
+    return max(1, min(_MAX_BATCH_ROWS, int(_BATCH_BYTES / max(row_bytes, 1))))
 
 
 def _arrow_batches(
@@ -166,13 +170,25 @@ def _python_records(batch: pa.RecordBatch) -> list[dict[str, Any]]:
         return list(pa.record_batch(columns, batch.schema.names).to_pylist(maps_as_pydicts="lossy"))
 
 
+def _large_binary(column: pa.Array) -> pa.Array:
+    """`cast`, but for the usual types without the time that pyarrow.compute takes to load."""
+    if column.type == pa.large_string():
+        return column.view(pa.large_binary())
+    if column.type != pa.string():
+        return column.cast(pa.large_binary())
+    valid, offsets, data = column.buffers()
+    wide = np.frombuffer(offsets, np.int32, column.offset + len(column) + 1).astype(np.int64)
+    buffers = [valid, pa.py_buffer(wide), data]
+    return pa.Array.from_buffers(pa.large_binary(), len(column), buffers, offset=column.offset)
+
+
 def _records(row: int, batch: pa.RecordBatch, fields: TextFields) -> Records:
     if fields.paths == batch.schema.names[:1]:
         column = batch.column(0)
         if pa.types.is_dictionary(column.type):
             column = column.dictionary.cast(pa.large_binary()).take(column.indices)
         if column.type in _TEXT_TYPES:
-            return Records(row, column.cast(pa.large_binary()), column.nbytes)
+            return Records(row, _large_binary(column), batch.nbytes)
     texts = map(fields.text_of, _python_records(batch))
     placed = [t.at(f"row {n}") if isinstance(t, Fault) else t for n, t in enumerate(texts, row)]
     return Records(row, placed, batch.nbytes)

@@ -14,6 +14,7 @@ from lmprep.prep.readers.base import Piece, Records, utf8_blocks
 from lmprep.prep.streams import BLOCK_BYTES
 
 _HEADER_SEARCH_ROWS = 30
+_NO_DELIMITER = "\ud800"  # decoded text never holds it
 
 
 @dataclass(frozen=True)
@@ -50,8 +51,8 @@ def _candidates(head: str, delimiter: str) -> Iterator[_Header]:
         if filled > widest or (filled and after_blank and widest <= 2):
             cells = [cell.replace('"', "") if cell.startswith(' "') else cell for cell in row]
             yield _Header(cells, reader.line_num, delimiter)
-        is_hint = len(row) <= 2 and delimiter.join(row).lower().startswith("sep=")
-        widest, after_blank = max(widest, 0 if is_hint else filled), not filled
+        is_remark = len(row) <= 2 and delimiter.join(row).lower().startswith(("sep=", "# "))
+        widest, after_blank = max(widest, 0 if is_remark else filled), not filled
 
 
 def _find_header(head: str, piece: Piece, fields: list[str]) -> _Header | None:
@@ -76,9 +77,9 @@ def _open(piece: Piece, settings: Settings) -> tuple[str, Iterator[str]]:
     blocks = utf8_blocks(piece, settings, by_lines=True)
     head = next(blocks)
     lines = (
-        line.decode(errors=decoding.MARK_BAD) + "\n"
+        line.decode(errors=decoding.MARK_BAD)
         for block in decoding.whole_lines(chain([head], blocks), piece.shown)
-        for line in block
+        for line in b"".join(block).splitlines(keepends=True)  # a bare CR ends a row too
     )
     return head.decode(errors=decoding.MARK_BAD), lines
 
@@ -108,7 +109,8 @@ def _rows(
     """The rows below the header, each with the line that it starts on."""
     reader = csv.reader(
         islice(lines, header.lines, None),
-        delimiter=header.delimiter,
+        # One column shows no delimiter, and a spreadsheet quotes only the one that it uses.
+        delimiter=header.delimiter if len(header.cells) > 1 else _NO_DELIMITER,
         quoting=csv.QUOTE_NONE if _is_unquoted(head, header) else csv.QUOTE_MINIMAL,
         skipinitialspace=header.spaced,
         strict=True,
@@ -129,8 +131,7 @@ def _rows(
                     f"{piece.shown}, line {line}: a quote opened here is not closed properly, so "
                     'the rows after it cannot be told apart; close it, and write " as "" in a cell'
                 ) from None
-            problem = "a bare CR in a cell" if "new-line" in str(error) else "a misplaced quote"
-            yield line, Fault("malformed", f'{problem}; quote the cell, and write " as "" in it')
+            yield line, Fault("malformed", 'a misplaced quote; inside a quoted cell, write " as ""')
 
 
 def _columns(piece: Piece, header: _Header, fields: list[str]) -> dict[str, int]:
@@ -150,14 +151,9 @@ def _is_record(row: list[str], header: _Header) -> bool:
     """Blank rows are not records, nor is the header where joined files repeat it."""
     if len(header.cells) == 1 and len(row) == 1:
         return row != ["\x1a"]
-    return (
-        bool("".join(row).strip(" \t\x1a"))
-        and [
-            row[0].lstrip("\ufeff"),
-            *row[1:],
-        ]
-        != header.cells
-    )
+    if not "".join(row).strip(" \t\x1a"):
+        return False
+    return [row[0].lstrip("\ufeff"), *row[1:]] != header.cells
 
 
 def read(piece: Piece, settings: Settings) -> Iterator[Records]:

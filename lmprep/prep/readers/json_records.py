@@ -17,7 +17,7 @@ from lmprep.prep.readers.base import SAMPLE_RECORDS, Piece, Records, utf8_blocks
 from lmprep.prep.streams import BLOCK_BYTES
 
 MAX_NESTING = 500  # always read; the parsers give up somewhere between this and 1,024 levels
-BLANK = b" \t\r\x1a"  # a line of only these is no record; 1A ends some DOS files
+BLANK = b" \t\r\n\x1a"  # a line of only these is no record; 1A ends some DOS files
 
 _TOO_DEEP = f"nested deeper than the limit of {MAX_NESTING} levels"
 _SPACE = re.compile(r"[ \t\r\n\x1a\ufeff]*")
@@ -36,7 +36,7 @@ def _parse_line(line: bytes) -> Any:
     except orjson.JSONDecodeError:
         pass  # orjson also refuses NaN, lone surrogates and bad UTF-8, which we can take
     try:
-        return _DECODER.decode(line.decode(errors=decoding.MARK_BAD).strip("\ufeff\x1a"))
+        return _DECODER.decode(line.decode(errors=decoding.MARK_BAD).strip("\ufeff\r\n\x1a"))
     except json.JSONDecodeError as error:
         problem = error.msg.removesuffix(" at").removesuffix(" starting")
         return Fault("malformed", f"malformed JSON ({problem} at column {error.colno})")

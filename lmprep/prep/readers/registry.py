@@ -57,11 +57,9 @@ def sniff_format(location: Location) -> Format:
         return "parquet"
     if head.startswith(b"ARROW1"):
         return "arrow"
-    return (
-        "jsonl"
-        if head.startswith(b'{"') and head.partition(b"\n")[0].rstrip().endswith(b"}")
-        else "text"
-    )
+    first_line = head.partition(b"\n")[0].rstrip()
+    is_object = first_line.endswith(b"}") or len(first_line) == BLOCK_BYTES
+    return "jsonl" if first_line.startswith(b'{"') and is_object else "text"
 
 
 def can_split(file: InputFile, settings: Settings) -> bool:

@@ -34,7 +34,8 @@ def _read_whole(piece: Piece, settings: Settings) -> Iterator[Records]:
 def _read_lines(piece: Piece, settings: Settings) -> Iterator[Records]:
     row, blocks = piece.first_row, utf8_blocks(piece, settings, by_lines=True)
     for lines in decoding.whole_lines(blocks, piece.shown, piece.first_line):
-        yield Records(row, [line.removesuffix(b"\r") for line in lines], sum(map(len, lines)))
+        texts: list[Value] = [line.removesuffix(b"\n").removesuffix(b"\r") for line in lines]
+        yield Records(row, texts, sum(map(len, lines)))
         row += len(lines)
 
 
