@@ -68,11 +68,13 @@ def prepare(
     window never change. Nothing is printed: see the result's `warnings`.
     """
     path = Path(recipe_path)
-    return prepare_table(read_table(path), path, overrides, _Start(parent, at_step, amend))
+    return prepare_table(read_table(path), path, overrides, Start(parent, at_step, amend))
 
 
 @dataclass(frozen=True)
-class _Start:
+class Start:
+    """What a recipe follows on from; by default, nothing."""
+
     parent: Curriculum | None = None
     step: int = 0
     amend: bool = False
@@ -86,10 +88,10 @@ class _Findings:
 
 
 def prepare_table(
-    table: Table, path: Path, overrides: Sequence[str] = (), start: _Start | None = None
+    table: Table, path: Path, overrides: Sequence[str] = (), start: Start | None = None
 ) -> Curriculum:
     """`prepare`, for the tables of a recipe that would be at `path`."""
-    start, found = start or _Start(), _Findings()
+    start, found = start or Start(), _Findings()
     parent, file_keys = start.parent, amending.mixture_keys(table)
     apply_overrides(table, overrides)
     if parent:
@@ -147,7 +149,7 @@ def _resolve(table: Table, draft: Draft, planned: Plan | None, faults: list[str]
     return Recipe.model_validate({"seed": draft.seed, **parts, **tables})
 
 
-def _plan(draft: Draft, folders: list[Shards], start: _Start, found: _Findings) -> Plan | None:
+def _plan(draft: Draft, folders: list[Shards], start: Start, found: _Findings) -> Plan | None:
     offered = {name: shards for shards in folders for name in shards.sources}
     known = {*offered, *(start.parent.plan.sources if start.parent else ())}
     unknown = [(key, name) for key, name in draft.mentions if name not in known]
@@ -191,7 +193,7 @@ def _blank_plan(seed: int, data: DataSettings, folders: list[Shards], pins: list
 
 
 def _pins(
-    data: DataSettings, offered: dict[str, Shards], start: _Start, found: _Findings
+    data: DataSettings, offered: dict[str, Shards], start: Start, found: _Findings
 ) -> list[Pin] | None:
     """The parent's sources, and then the others by name. None if one of them is faulty."""
     parent, pins, faults = start.parent, [], []
@@ -236,7 +238,7 @@ def _extended(request: Request, found: _Findings) -> Plan | None:
     )
 
 
-def _continued(request: Request, draft: Draft, start: _Start, found: _Findings) -> Plan | None:
+def _continued(request: Request, draft: Draft, start: Start, found: _Findings) -> Plan | None:
     """The parent's plan if the request comes to the same data, or else an amendment of it."""
     assert start.parent
     parent, old = start.parent, start.parent.plan
@@ -282,8 +284,8 @@ def _same_data(request: Request, old: Plan) -> bool:
     done = amending.cut(old, old.amendments[-1].step if old.amendments else 0)
     layout = lay_out(replace(request, done=done))
     new = done.changed(segments=done.segments + layout.segments)
-    ignored = {"segments": {"__all__": {"requested"}}, "pins": True}
-    same = new.model_dump(exclude=ignored) == old.model_dump(exclude=ignored)  # type: ignore[arg-type]
+    ignored: dict[str, Any] = {"segments": {"__all__": {"requested"}}, "pins": True}
+    same = new.model_dump(exclude=ignored) == old.model_dump(exclude=ignored)
     return same and not layout.short
 
 

@@ -113,7 +113,7 @@ def read_draft(table: Table, folder: Path, faults: list[str]) -> Draft:
 def _folders(table: Table, folder: Path) -> list[Path]:
     shards = inner_table(table, "data").get("shards")
     names = shards if isinstance(shards, list) else [shards]
-    return [folder / Path(name).expanduser() for name in names if isinstance(name, str)]
+    return [folder / name for name in names if isinstance(name, str)]
 
 
 def _mentions(table: Table) -> list[tuple[str, str]]:

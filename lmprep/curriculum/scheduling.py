@@ -96,8 +96,8 @@ def _weight_faults(request: Request) -> list[str]:
                 faults.append(f"{key}: {why}, or leave the source out")
     if not request.natural:
         largest = max(sorted(request.offered), key=lambda n: done.pin(n).tokens, default=None)
-        why = f"the largest, {_empty(request, largest)}" if largest else "there are no sources"
-        faults.append(f"data.seq_len: no source has a window; {why}")
+        why = _empty(request, largest) if largest else "there are no sources"
+        faults.append(f"data.seq_len: no source has a window: {why}")
     return faults
 
 
@@ -111,6 +111,13 @@ def _epochs_faults(request: Request) -> list[str]:
             f'phase[{len(request.phases) - 1}].weights: should be "natural" with train.epochs, '
             "as the last phase takes what is left; or use train.tokens or train.steps"
         )
+    for number, phase in enumerate(request.phases):
+        faults += [
+            f"{key_text('phase', number, 'weights', name)}: train.epochs covers only the sources "
+            "in data.shards; list this one's folder there, or leave it out"
+            for name in request.weights(phase)
+            if name not in request.offered
+        ]
     for name in request.natural:
         (cap, key), drawn = request.max_epochs(name), request.cursors[name]
         if cap < budget:

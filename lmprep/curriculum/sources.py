@@ -1,5 +1,6 @@
 """A recipe's shard folders, and pinning a source: fixing its tokens and windows for a run."""
 
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
@@ -24,14 +25,13 @@ def open_folders(paths: list[Path], faults: list[str]) -> list[Shards] | None:
             folders.append(Shards(path))
         except LmprepError as error:
             found.append(str(error))
-    homes: dict[str, Shards] = {}
+    for one, other in combinations(folders, 2):
+        if shared := sorted(set(one.sources) & set(other.sources)):
+            found.append(
+                f"{one.folder} and {other.folder} both have {', '.join(map(repr, shared))}; "
+                "list only one, or make the other again with other source names (NAME=PATH)"
+            )
     for shards in folders:
-        for name in shards.sources:
-            if homes.setdefault(name, shards) is not shards:
-                found.append(
-                    f"the source {name!r} is in both {homes[name].folder} and {shards.folder}; "
-                    "list only one, or make the other again with another name (NAME=PATH)"
-                )
         first = next((s for s in folders if s.tokenizer_info), folders[0])
         same_hash = tokenizer_hash([shards]) in (None, tokenizer_hash(folders))
         if not same_hash or shards.vocab_size != first.vocab_size:

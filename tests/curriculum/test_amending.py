@@ -121,6 +121,9 @@ def test_a_new_folder_can_join_and_replace(follow, small_shards, later_shards, t
     assert ledger_at(child, 10)["phases"][-1]["windows"] == {"Added": 24}
     resumed = follow(child, later_shards, 8)
     assert resumed.plan == child.plan and rows(resumed)[:4] == rows(parent)[:4]
+    phases = [{"until": 0.9, "weights": {"a": 1}}, {}]
+    with pytest.raises(RecipeError, match="covers only the sources"):
+        follow(parent, later_shards, amend=True, phase=phases, train={"epochs": 1})
 
 
 def test_appended_tokens_and_sources_are_ignored_with_a_warning(follow, tmp_path):

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from fractions import Fraction
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,6 +15,7 @@ from lmprep.curriculum.quotas import fill
 from lmprep.curriculum.recipe_file import RecipeError
 from lmprep.curriculum.stream import open_stream
 from lmprep.errors import LmprepError
+from lmprep.shards.importing import import_tokens
 from tests.curriculum.helpers import TRAIN, VAL, planned, write_recipe
 from tests.shards.helpers import byte_ids, made_up_shards, make_shards
 
@@ -220,7 +222,18 @@ def test_unreadable_recipes(command, tmp_path):
 def test_several_folders_are_one_set_of_sources(small_shards, later_shards, tmp_path):
     assert planned(tmp_path, [small_shards, later_shards]).plan.sources[:2] == ["Added", "Z"]
     twin = make_shards(tmp_path / "twin", {"a": ["the same name"]})
-    assert "'a' is in both" in faults_of(planned, tmp_path, [small_shards, twin])[0]
+    assert "both have 'a'" in faults_of(planned, tmp_path, [small_shards, twin])[0]
+
+
+def test_folders_and_amendments_need_one_tokenizer(small_shards, tmp_path):
+    np.arange(99, dtype=np.uint16).tofile(tmp_path / "ids.bin")
+    import_tokens(tmp_path / "ids.bin", tmp_path / "other", dtype="uint16", vocab_size=100)
+    [fault] = faults_of(planned, tmp_path, [small_shards, tmp_path / "other"])
+    assert "different tokenizers" in fault
+    parent = planned(tmp_path, small_shards)
+    path = write_recipe(tmp_path, tmp_path / "other")
+    [fault] = faults_of(prepare, path, parent=parent, at_step=4, amend=True)
+    assert fault.startswith("data.shards: their tokenizer")
 
 
 def test_streams_round_the_budget_down_and_say_so(sized, capsys):

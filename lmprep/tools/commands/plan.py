@@ -100,6 +100,15 @@ def _print_run(curriculum: "Curriculum", ledger: dict[str, Any]) -> None:
         f"{recipe.model.family}{size}, {recipe.optimizer.name} at {recipe.optimizer.lr:g}, "
         f"{recipe.schedule.name} schedule"
     )
+    if recipe.data.packing == "documents":
+        padding, cropped, short = (
+            format_count(sum(source[f"{kind}_tokens"] for source in ledger["sources"].values()))
+            for kind in ("padding", "cropped", "short")
+        )
+        click.echo(
+            f"{padding} slots are padding; an epoch loses {cropped} tokens to cropping "
+            f"and {short} in short documents"
+        )
 
 
 def _print_phases(curriculum: "Curriculum", ledger: dict[str, Any]) -> None:
