@@ -219,7 +219,7 @@ class Cleaner:
             )
         elif self._skip_faults:
             self.tally[fault.reason] += 1
-            self._fieldless[piece] += fault.reason != "wrong_type"
+            self._fieldless[piece] += fault.reason != "wrong_type" and file.format != "text"
             self._first_faults.setdefault(piece, fault)
             note = f"{file.label}, {fault.place}: skipped as {fault.reason}: {fault.detail}"
         else:

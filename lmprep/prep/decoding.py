@@ -87,18 +87,14 @@ def choose_encoding(head: bytes, asked: str | None) -> tuple[str, int]:
     return "utf-8" if valid and not invalid else asked, 0
 
 
-def refuse_code_page(head: bytes, shown: str, *, spreadsheet: bool) -> None:
-    """Stop at a file that is in another encoding, as against UTF-8 with a little damage."""
+def code_page_line(head: bytes, *, spreadsheet: bool) -> int | None:
+    """The first line to show that a file is in another encoding, not UTF-8 with a little damage."""
     valid, invalid, runs = _utf8_evidence(head)
     # Excel saves CSV in the system's code page, so there a single accent is evidence enough.
-    if invalid > valid and (spreadsheet or runs >= 3 or invalid >= 6):
-        text = head.decode(errors=MARK_BAD)
-        line = text.count("\n", 0, text.index(_MARK)) + 1
-        raise LmprepError(
-            f"{shown} is not UTF-8 (first seen on line {line}). Name its encoding, such as "
-            "--encoding cp1252 (Western Windows), cp1251, gbk or shift_jis; "
-            "or pass --encoding utf-8 to replace each bad byte with U+FFFD"
-        )
+    if invalid <= valid or not (spreadsheet or runs >= 3 or invalid >= 6):
+        return None
+    text = head.decode(errors=MARK_BAD)
+    return text.count("\n", 0, text.index(_MARK)) + 1
 
 
 def transcode(blocks: Iterable[bytes], encoding: str) -> Iterator[bytes]:

@@ -1,6 +1,5 @@
 """`lmprep ingest`: files to a corpus."""
 
-import os
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -29,10 +28,10 @@ from lmprep.prep.readers.registry import choose_text_fields
 from lmprep.prep.sources import Inputs, find_inputs
 from lmprep.prep.survey import identify
 from lmprep.progress import note, warn
-from lmprep.tasks import Engine, task_runner
+from lmprep.tasks import Engine, task_runner, usable_cores
 from lmprep.units import parse_bytes
 
-_SHOWN = 20  # lines of each kind of notice
+_SHOWN = 12  # lines of each kind of notice
 _WORTH_PROCESSES_BYTES = 16 << 20
 
 
@@ -207,7 +206,7 @@ def _unnamed_sources(
         if group.source not in unnamed and each.file not in found.files.get(group.source, ())
     }
     if gone:
-        warn(f"no longer among the inputs, so dropped from the corpus: {_some(list(gone))}")
+        warn(f"no longer among the inputs, so dropped from the corpus:{_some(list(gone))}")
     return unnamed
 
 
@@ -220,7 +219,7 @@ def _threads_suffice(slots: list[Slot], workers: int | None) -> bool:
     # Arrow and zstd release the GIL, which leaves enough for a few threads.
     only_ranges = all(slot.span for slot in parsed)
     limit = 4 if not parsed else 2 if only_ranges else 1
-    return size < 32 * _WORTH_PROCESSES_BYTES and (workers or os.cpu_count() or 1) <= limit
+    return size < 32 * _WORTH_PROCESSES_BYTES and (workers or usable_cores()) <= limit
 
 
 def _require_documents(manifest: CorpusManifest) -> None:
@@ -234,13 +233,13 @@ def _require_documents(manifest: CorpusManifest) -> None:
 
 
 def _some(names: list[str]) -> str:
-    more = f" and {len(names) - _SHOWN:,} more" if len(names) > _SHOWN else ""
-    return ", ".join(names[:_SHOWN]) + more
+    more = [f"and {len(names) - _SHOWN:,} more"] if len(names) > _SHOWN else []
+    return "".join(f"\n  {name}" for name in names[:_SHOWN] + more)
 
 
 def _list_passed_over(paths: list[str]) -> None:
     if paths:
-        note(f"Passed over (no documents; name a file to read it anyway): {_some(paths)}")
+        note(f"Passed over (no documents; name a file to read it anyway):{_some(paths)}")
 
 
 def _report(manifest: CorpusManifest) -> None:

@@ -115,7 +115,7 @@ def test_missing_inputs_go_and_the_users_own_files_stay(tmp_path, raw, capsys):
     shutil.rmtree(raw / "b")
     (raw / "c/07.txt").unlink()
     assert list(ingest([raw], out)["sources"]) == ["a", "c"]
-    assert "b/0.jsonl.gz, c/07.txt" in capsys.readouterr().err
+    assert "b/0.jsonl.gz\n  c/07.txt" in capsys.readouterr().err
     assert texts(out, source="c") == prose(3, 30)[:7] + prose(3, 30)[8:]
     assert sorted((out / "train/b").iterdir()) == sorted(mine)
 
@@ -248,7 +248,9 @@ def test_kills_at_random_moments_end_in_the_same_bytes(tmp_path, raw, monkeypatc
     expected, rng, unfinished = contents(tmp_path / "unbroken"), random.Random(0), 0
     for attempt in range(10):
         out = tmp_path / f"out{attempt}"
-        process = start(raw, "-o", out, "--dedup", dedup, "--val-fraction", 0.2)
+        process = start(
+            raw, "-o", out, "--dedup", dedup, "--val-fraction", 0.2, processes=not attempt
+        )
         files = rng.randrange(1, len(expected) * (3 if dedup == "exact" else 1))
         while process.poll() is None and sum(len(f) for _, _, f in os.walk(out)) < files:
             time.sleep(0.002)

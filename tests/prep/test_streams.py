@@ -10,7 +10,8 @@ import pytest
 import zstandard
 
 from lmprep.prep import decoding
-from tests.prep.helpers import A, B, C, jsonl, parquet, prose, read, refusal
+from lmprep.prep.ingest import ingest
+from tests.prep.helpers import A, B, C, jsonl, parquet, prose, read, refusal, write
 
 ABC = ["alpha", "beta", "gamma"]
 COMPRESS = {
@@ -135,6 +136,13 @@ def test_a_code_page_is_refused_until_it_is_named(tmp_path, name):
     assert read(tmp_path, name, content, encoding="windows-1252", **mode)[0] == ACCENTED
     assert read(tmp_path, name, content, encoding="utf-8", **mode)[1]["repaired"] == 2
     assert read(tmp_path, name, SAMPLES[name], encoding="cp1252", **mode)[0] == ACCENTED
+
+
+def test_a_whole_file_in_a_code_page_is_a_record_that_can_be_skipped(tmp_path):
+    write(tmp_path / "in/a.py", "é")
+    write(tmp_path / "in/b.py", ACCENTED[0].encode("cp1252"))
+    counts = ingest([tmp_path / "in"], tmp_path / "out", on_error="skip")["sources"]["in"]
+    assert (counts["kept"], counts["dropped"]) == (1, {"malformed": 1})
 
 
 def test_a_chinese_code_page(tmp_path):

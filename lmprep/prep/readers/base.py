@@ -16,6 +16,14 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 SAMPLE_RECORDS = 1000  # how many records are searched for the text field
+NOT_UTF8 = (
+    "the file is not UTF-8. Name its encoding, such as --encoding cp1252 (Western Windows), "
+    "cp1251, gbk or shift_jis; --encoding utf-8 replaces each bad byte with U+FFFD"
+)
+
+
+class CodePageError(LmprepError):
+    """Fatal, unless the file is a single record, which can be skipped like any other."""
 
 
 class BinaryFileError(LmprepError):
@@ -68,7 +76,8 @@ def utf8_blocks(piece: Piece, settings: Settings, *, by_lines: bool = False) -> 
             )
     if encoding == "utf-8" and not bom_bytes and settings.encoding is None:
         spreadsheet = piece.file.format in ("csv", "tsv")
-        decoding.refuse_code_page(head, piece.shown, spreadsheet=spreadsheet)
+        if line := decoding.code_page_line(head, spreadsheet=spreadsheet):
+            raise CodePageError(f"{piece.shown}, line {line}: {NOT_UTF8}")
     if piece.span:
         blocks = read_span(location, piece.span, whole_lines=True)
         head, bom_bytes = next(blocks, b""), 0 if piece.span[0] else bom_bytes

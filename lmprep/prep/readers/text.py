@@ -6,8 +6,8 @@ from itertools import chain
 
 from lmprep.prep import decoding
 from lmprep.prep.corpus import Settings
-from lmprep.prep.fields import Value
-from lmprep.prep.readers.base import Piece, Records, utf8_blocks
+from lmprep.prep.fields import Fault, Value
+from lmprep.prep.readers.base import NOT_UTF8, CodePageError, Piece, Records, utf8_blocks
 
 _END_OF_TEXT = "<|endoftext|>"
 _BLANK_LINES = re.compile(rb"\n(?:[ \t]*\r?\n)+")
@@ -21,7 +21,12 @@ def read(piece: Piece, settings: Settings) -> Iterator[Records]:
 
 def _read_whole(piece: Piece, settings: Settings) -> Iterator[Records]:
     blocks, size = [], 0
-    for block in utf8_blocks(piece, settings):
+    try:
+        decoded = utf8_blocks(piece, settings)
+    except CodePageError:
+        yield Records(0, [Fault("malformed", NOT_UTF8, "row 0")], 0)
+        return
+    for block in decoded:
         blocks.append(block)
         size += len(block)
         if size > decoding.MAX_DOCUMENT_BYTES:
