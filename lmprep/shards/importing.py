@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from lmprep.errors import LmprepError, suggest
 from lmprep.files import StrPath
-from lmprep.manifests import folder_kind, no_manifest
+from lmprep.manifests import MANIFEST_NAME, folder_kind, no_manifest
 from lmprep.progress import note, warn
 from lmprep.shards.exporting import TokensManifest
 from lmprep.shards.foreign import flat_files
@@ -214,7 +214,21 @@ def _kept(
             f"{folder} already holds {kept[0].source!r}, with another vocabulary or tokenizer; "
             "give the same --vocab-size or --tokenizer, or choose another output folder"
         )
+    if previous and kept and not (folder / MANIFEST_NAME).exists():
+        _check_intact(folder, previous, kept)
     return kept
+
+
+def _check_intact(folder: Path, previous: ShardsManifest, kept: list[SourceSplit]) -> None:
+    """An import that stopped may have half replaced a source that this one would keep."""
+    converted = {file.path: file for file in previous.files if not file.in_place}
+    for sequence in kept:
+        own = [converted[span.file] for span in sequence.spans if span.file in converted]
+        if any(file.fault(folder) for file in (*own, *sequence.sidecars())):
+            raise LmprepError(
+                f"the import of {sequence.source!r} into {folder} is unfinished; "
+                "import that source again first"
+            )
 
 
 def _overwrites_nothing(

@@ -383,6 +383,19 @@ def test_imports_add_up_and_a_failed_one_loses_nothing(data, out):
     assert all_tokens(out) == {("a", "train"): IDS, ("a", "val"): [1], ("b", "train"): [2]}
 
 
+def test_a_half_replaced_source_is_not_vouched_for(data, out, monkeypatch):
+    monkeypatch.setattr(adopting, "_SEGMENT_TOKENS", 8)
+    options = {"dtype": "uint16", "vocab_size": 200, "eod_id": 9}
+    import_tokens(raw(data / "a.bin"), out, **options)
+    with pytest.raises(LmprepError, match="id 200"):
+        import_tokens(raw(data / "a.bin", [9, *IDS[5:], 200]), out, **options)
+    with pytest.raises(LmprepError, match=r"'a' into .* is unfinished"):
+        import_tokens(raw(data / "b.bin"), out, **options)
+    for name in ("a.bin", "b.bin"):
+        import_tokens(raw(data / name), out, **options)
+    assert verify_shards(out) == []
+
+
 def test_importing_beside_the_files_never_deletes_them(data):
     for name in ("a.bin", "b.bin"):
         import_tokens(raw(data / name), data, name="x", dtype="uint16", vocab_size=200, eod_id=9)
