@@ -85,7 +85,7 @@ class Reporter:
         self.warnings = _epoch_warnings(curriculum)
         self.held_out: HeldOut = {}
         self.session, self.logged, self.shown = Tally(), Tally(), Tally()
-        self._opened = time.perf_counter()
+        self._first_step_ended = 0.0
 
     def rewound(self) -> None:
         self.logged, self.shown = Tally(), Tally()
@@ -94,7 +94,6 @@ class Reporter:
         """For the results that come without a step: those of the starting weights."""
         self._track({"step": step, "eval": held_out})
         self._show_held_out(step, held_out)
-        self._opened = time.perf_counter()
 
     def phase_begins(self, segment: Segment) -> None:
         if len(self.plan.segments) > 1:
@@ -116,6 +115,7 @@ class Reporter:
     ) -> None:
         for tally in (self.session, self.logged, self.shown):
             tally.add(outcome, isinstance(verdict, Apply), seconds)
+        self._first_step_ended = self._first_step_ended or time.perf_counter()
         for warning in self.warnings.pop(progress.step, ()):
             warn(warning)
         if log:
@@ -156,7 +156,10 @@ class Reporter:
         }
 
     def _status(self, progress: Progress, lr: float) -> Status:
-        seconds_per_step = (time.perf_counter() - self._opened) / self.session.steps
+        seconds_per_step = self.session.seconds
+        if self.session.steps > 1:  # the first one may have compiled the model
+            elapsed = time.perf_counter() - self._first_step_ended
+            seconds_per_step = elapsed / (self.session.steps - 1)
         return Status(
             step=progress.step,
             total_steps=self.plan.steps,
