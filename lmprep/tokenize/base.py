@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -128,7 +128,7 @@ class LibraryTokenizer(Tokenizer):
         if compiled:
             return compiled.encode(*text_buffers(texts), bos_id, eod_id)
         documents = self._encode_with_library(texts.to_pylist())
-        parts: list[Ids] = [np.array([eod_id], self.dtype)] * (2 + bos) * len(documents)
+        parts: list[Any] = [np.array([eod_id], self.dtype)] * (2 + bos) * len(documents)
         parts[bos :: 2 + bos] = documents
         if bos:
             parts[::3] = [np.array([bos_id], self.dtype)] * len(documents)

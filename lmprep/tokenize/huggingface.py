@@ -13,24 +13,22 @@ from lmprep.errors import LmprepError, suggest
 from lmprep.tokenize.base import Ids, LibraryTokenizer
 from lmprep.tokenize.byte_level import compilable
 from lmprep.tokenize.compiled.pieces import Pieces
+from lmprep.tokenize.info import JSON_NAME
 
-JSON_NAME = "tokenizer.json"
-CONFIG_NAME = "tokenizer_config.json"
+_VERSION_1 = hasattr(tokenizers.Tokenizer, "compile")
 
 
 class _Library:
     """The calls that differ between tokenizers 0.x and 1.x."""
 
     def __init__(self, spec: dict[str, Any]) -> None:
-        self.tokenizer = tokenizers.Tokenizer.from_str(json.dumps(spec))
-        self._compiled = hasattr(self.tokenizer, "compile")
-        if self._compiled:
-            self.tokenizer = self.tokenizer.compile()
-        else:
-            self.tokenizer.encode_special_tokens = True
+        loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(spec))
+        if not _VERSION_1:
+            loaded.encode_special_tokens = True
+        self.tokenizer = loaded.compile() if _VERSION_1 else loaded
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
-        if self._compiled:
+        if _VERSION_1:
             encodings = self.tokenizer.encode_batch(
                 texts, add_special_tokens=False, encode_special_tokens=True
             )
@@ -156,7 +154,7 @@ class HuggingFaceTokenizer(LibraryTokenizer):
         return self._pieces
 
     def _library_name(self) -> str:
-        old = "" if hasattr(tokenizers.Tokenizer, "compile") else " (1.0 is many times faster)"
+        old = "" if _VERSION_1 else " (1.0 is many times faster)"
         return f"tokenizers {tokenizers.__version__}{old}"
 
     def encode(self, text: str) -> list[int]:

@@ -4,6 +4,10 @@ from typing import Literal
 
 from lmprep.manifests import FileRecord, Record
 
+MODEL_NAME = "tokenizer.model"
+JSON_NAME = "tokenizer.json"
+CONFIG_NAME = "tokenizer_config.json"
+
 TokenizerKind = Literal["sentencepiece", "huggingface", "bytes"]
 
 

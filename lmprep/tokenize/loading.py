@@ -10,11 +10,10 @@ from lmprep.errors import LmprepError, require
 from lmprep.files import LOCK_NAME, StrPath
 from lmprep.manifests import MANIFEST_NAME
 from lmprep.tokenize.base import ByteTokenizer, Tokenizer
-from lmprep.tokenize.info import TokenizerInfo
+from lmprep.tokenize.info import CONFIG_NAME, JSON_NAME, MODEL_NAME, TokenizerInfo
 from lmprep.tokenize.manifest import TokenizerManifest
 
-_FILE_NAMES = ("tokenizer.json", "tokenizer.model", "spiece.model")  # in order of preference
-_CONFIG_NAME = "tokenizer_config.json"
+_FILE_NAMES = (JSON_NAME, MODEL_NAME, "spiece.model")  # in order of preference
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _KINDS = (
     "a folder made by `lmprep tokenize`, a SentencePiece .model, a tokenizer.json, "
@@ -74,7 +73,7 @@ def _from_file(path: Path, eod: str | None) -> Tokenizer:
     if path.suffix.lower() == ".json" or content.startswith(b"{"):
         from lmprep.tokenize.huggingface import HuggingFaceTokenizer
 
-        eos, bos = _configured_tokens(path.with_name(_CONFIG_NAME))
+        eos, bos = _configured_tokens(path.with_name(CONFIG_NAME))
         return HuggingFaceTokenizer(content, str(path), eos if eod is None else eod, bos)
     from lmprep.tokenize.sentencepiece_model import SentencePieceTokenizer
 
@@ -111,7 +110,7 @@ def _download(name: str) -> Path:
 
     for file in _FILE_NAMES:
         if path := fetch(file):
-            fetch(_CONFIG_NAME)
+            fetch(CONFIG_NAME)
             return path
     raise LmprepError(
         f"{name} is no file or folder, and either the Hugging Face Hub is out of reach or "

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 from sentencepiece import SentencePieceProcessor
-from sentencepiece.sentencepiece_model_pb2 import ModelProto
+from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
 from lmprep.errors import LmprepError, suggest
 from lmprep.tokenize.base import Ids, LibraryTokenizer
 from lmprep.tokenize.compiled.pieces import MAX_BYTES, Pieces
+from lmprep.tokenize.info import MODEL_NAME
 
-MODEL_NAME = "tokenizer.model"
 SPACE_MARK = "\u2581"  # how SentencePiece writes a space
 
 
@@ -78,7 +78,7 @@ class SentencePieceTokenizer(LibraryTokenizer):
     def __init__(self, content: bytes, name: str, eod: str | int | None = None) -> None:
         try:
             self.model = ModelProto.FromString(content)
-            self._stock = SentencePieceProcessor(num_threads=1)
+            self._stock: Any = SentencePieceProcessor(num_threads=1)
             self._stock.LoadFromSerializedProto(content)
         except (DecodeError, RuntimeError, ValueError, OSError) as error:
             raise LmprepError(

@@ -9,7 +9,8 @@ from lmprep.errors import LmprepError
 from lmprep.files import write_atomic
 from lmprep.progress import warn
 from lmprep.tokenize.base import Tokenizer
-from lmprep.tokenize.huggingface import CONFIG_NAME, JSON_NAME, plain_spec, vocabulary_of
+from lmprep.tokenize.huggingface import plain_spec, vocabulary_of
+from lmprep.tokenize.info import CONFIG_NAME, JSON_NAME
 from lmprep.tokenize.sentencepiece_model import SPACE_MARK, SentencePieceTokenizer, is_lossless
 
 Spec = dict[str, Any]

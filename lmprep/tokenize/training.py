@@ -13,9 +13,10 @@ from lmprep.manifests import folder_kind
 from lmprep.prep.corpus import CorpusManifest, Part
 from lmprep.progress import note
 from lmprep.tokenize.base import Tokenizer
+from lmprep.tokenize.info import MODEL_NAME
 from lmprep.tokenize.manifest import ModelType, SourceReport, TokenizerManifest, TokenizerSettings
 from lmprep.tokenize.sampling import draw_sample
-from lmprep.tokenize.sentencepiece_model import MODEL_NAME, SentencePieceTokenizer
+from lmprep.tokenize.sentencepiece_model import SentencePieceTokenizer
 from lmprep.tokenize.vocabulary import BUILT_IN, default_vocab_size, learn_model, reserved_ids
 from lmprep.units import format_bytes, parse_bytes, parse_count
 
@@ -120,10 +121,16 @@ def _refuse_foreign(out: Path, model: bytes | None = None) -> None:
         )
 
 
+def _default_sample_bytes(parts: list[Part], model_type: ModelType) -> int:
+    """Less where documents are only a few words: each takes as much memory as 8 bytes of text."""
+    size, documents = sum(p.text_bytes for p in parts), sum(p.documents for p in parts)
+    return _DEFAULT_SAMPLE_BYTES[model_type] * size // (size + 8 * documents)
+
+
 def _train(
     corpus: Path, parts: list[Part], settings: TokenizerSettings
 ) -> tuple[Tokenizer, dict[str, SourceReport]]:
-    budget = settings.sample_bytes or _DEFAULT_SAMPLE_BYTES[settings.model_type]
+    budget = settings.sample_bytes or _default_sample_bytes(parts, settings.model_type)
     sample = draw_sample(corpus, parts, budget)
     sizes = {name: sum(len(text.encode()) for text in own) for name, own in sample.items()}
     total = sum(sizes.values())

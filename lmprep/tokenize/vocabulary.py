@@ -5,6 +5,7 @@ import math
 import re
 import sys
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
@@ -17,7 +18,7 @@ BUILT_IN = ("<pad>", "<s>", "</s>", "<unk>")
 _COVERAGE = 0.9999  # of the sample's characters; rarer ones are left to the byte pieces
 # The trainer drops a whole sentence for U+2585, reads U+2581 as a space, and reserves the others.
 _NEVER_PIECES = "\0\x1f\u2581\u2585"
-_OPTIONS = {
+_OPTIONS: dict[str, Any] = {
     "pad_id": 0,
     "bos_id": 1,
     "eos_id": 2,
@@ -76,7 +77,7 @@ def _train(passages: Sequence[str], alphabet: str, size: int, settings: Tokenize
             vocab_size=size,
             # Unigram prunes a quarter of its candidates in each round; by default, from a million.
             seed_sentencepiece_size=max(10 * size, 100_000),
-            **({"control_symbols": settings.special} if settings.special else {}),
+            control_symbols=settings.special,
             **_OPTIONS,
         )
     except (RuntimeError, ValueError) as error:

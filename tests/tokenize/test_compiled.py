@@ -17,7 +17,7 @@ from sentencepiece import SentencePieceProcessor
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 import lmprep
-from lmprep.tokenize.compiled import cache
+from lmprep.tokenize.compiled import cache, encoder
 from lmprep.tokenize.sentencepiece_model import SentencePieceTokenizer, compilable
 from tests.tokenize.helpers import AWKWARD, encode_each, made_up_text, stock_model, texts
 
@@ -103,10 +103,13 @@ def test_unigram_chunks_really_depend_on_what_came_before():
 
 
 @both_types
-def test_a_tiny_cache_gives_the_same_ids(model_type, monkeypatch):
-    monkeypatch.setattr(cache, "SLOTS", 8)
+def test_a_tiny_cache_that_grows_and_fills_gives_the_same_ids(model_type, monkeypatch):
+    monkeypatch.setattr(cache, "SLOTS", 32)
     monkeypatch.setattr(cache, "SPILL_WORDS", 600)
-    checker(stock_model(model_type))([made_up_text(20_000, seed=1000, rare=True)])
+    monkeypatch.setattr(encoder, "GROW_AFTER_BYTES", 60_000)
+    check = checker(stock_model(model_type))
+    for seed in range(1000, 1004):
+        check([made_up_text(5000, seed, rare=True)])
 
 
 @both_types

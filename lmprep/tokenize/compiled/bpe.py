@@ -5,10 +5,8 @@ next two links are the places of its neighbours. `tree` is a tournament among th
 symbol with the next, so a huge chunk takes n log n steps.
 """
 
-import numpy as np
-
 from lmprep.tokenize.compiled.batch import Batch, put_piece
-from lmprep.tokenize.compiled.machine import compiled, inlined
+from lmprep.tokenize.compiled.machine import compiled, inlined, wide
 from lmprep.tokenize.compiled.tables import Tables, character_bytes, piece_at, walk
 
 _NO_MERGE = 2**63 - 1
@@ -27,11 +25,11 @@ def _offer(tables: Tables, batch: Batch, start: int, size: int, left: int) -> No
     """Enter the merge of the symbol at `left` with the next, as rank << 32 | left."""
     merge, right = _NO_MERGE, batch.links[3 * left + 2]
     if right < size:
-        node, stop = np.int64(batch.links[3 * left]), batch.links[3 * right + 2]
+        node, stop = wide(batch.links[3 * left]), batch.links[3 * right + 2]
         piece = piece_at(tables, walk(tables, node, batch.text, start + right, start + stop))
         # SentencePiece joins any two parts of a piece; a list of merges names one pair.
         if piece >= 0 and (not tables.byte_level or tables.splits[piece] == right - left):
-            merge = np.int64(tables.ranks[piece]) << 32 | left
+            merge = wide(tables.ranks[piece]) << 32 | left
     _enter(batch, size, left, merge)
 
 
@@ -41,7 +39,7 @@ def merge_chunk(tables: Tables, batch: Batch, start: int, size: int, at: int) ->
     text, links = batch.text, batch.links
     for index in range(2 * size):
         batch.tree[index] = _NO_MERGE
-    left, place = np.int64(-1), np.int64(0)
+    left, place = wide(-1), wide(0)
     while place < size:
         right = place + (1 if tables.byte_level else character_bytes(text[start + place]))
         links[3 * place] = walk(tables, tables.root, text, start + place, start + right)
@@ -51,16 +49,16 @@ def merge_chunk(tables: Tables, batch: Batch, start: int, size: int, at: int) ->
         left, place = place, right
     while batch.tree[1] != _NO_MERGE:
         left = batch.tree[1] & 0xFFFFFFFF
-        gone = np.int64(links[3 * left + 2])
-        right = links[3 * left + 2] = np.int64(links[3 * gone + 2])
-        links[3 * left] = walk(tables, np.int64(links[3 * left]), text, start + gone, start + right)
+        gone = wide(links[3 * left + 2])
+        right = links[3 * left + 2] = wide(links[3 * gone + 2])
+        links[3 * left] = walk(tables, wide(links[3 * left]), text, start + gone, start + right)
         links[3 * right + 1] = left
-        _enter(batch, size, gone, np.int64(_NO_MERGE))
+        _enter(batch, size, gone, wide(_NO_MERGE))
         _offer(tables, batch, start, size, left)
         if left:
-            _offer(tables, batch, start, size, np.int64(links[3 * left + 1]))
+            _offer(tables, batch, start, size, wide(links[3 * left + 1]))
     place = 0
     while place < size:
-        piece, right = piece_at(tables, np.int64(links[3 * place])), links[3 * place + 2]
+        piece, right = piece_at(tables, wide(links[3 * place])), links[3 * place + 2]
         at, place = put_piece(tables, batch, piece, start + place, start + right, at), right
     return at

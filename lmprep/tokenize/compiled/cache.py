@@ -1,4 +1,4 @@
-"""A cache of fixed size from a chunk's bytes to its ids. A hit always compares the bytes.
+"""A bounded cache from a chunk's bytes to its ids. A hit always compares the bytes.
 
 A slot is four words: two of key, then 12 bytes of ids, one of their count, and three of `limit`
 (see `unigram`). A chunk of up to 15 bytes is its own key. Any other key is a hash; then, or if the
@@ -23,6 +23,7 @@ from lmprep.tokenize.compiled.machine import (
 SLOTS = 1 << 20
 SPILL_WORDS = 1 << 22
 MAX_CHUNK_BYTES = 512
+GROW_AFTER_BYTES = 9_000_000
 
 
 class Cache(NamedTuple):
@@ -34,14 +35,28 @@ class Cache(NamedTuple):
     masks: np.ndarray  # for each size up to 16, two words that keep so many bytes
 
 
+def _empty_slots(count: int) -> np.ndarray:
+    zeros = np.zeros(4 * count + 8, np.int64)
+    return zeros[-zeros.ctypes.data // 8 % 8 :][: 4 * count]  # a bucket of two is one cache line
+
+
 def make_cache(dtype: np.dtype) -> Cache:
-    zeros = np.zeros(4 * SLOTS + 8, np.int64)
-    spill = np.empty(SPILL_WORDS, np.int64)
+    """Small at first: clearing the whole table takes longer than encoding a few megabytes."""
+    slots, spill = _empty_slots(SLOTS // 8), np.empty(SPILL_WORDS, np.int64)
     spill[0] = 1
-    aligned = zeros[-zeros.ctypes.data // 8 % 8 :]  # a bucket of two slots is one cache line
     masks = (np.tri(17, 16, -1, np.uint8) * 0xFF).view(np.int64).ravel()
     masks[-2:] = 0
-    return Cache(aligned, 4 * SLOTS, spill, SPILL_WORDS, 8 // dtype.itemsize, masks)
+    return Cache(slots, len(slots), spill, len(spill), 8 // dtype.itemsize, masks)
+
+
+def full_sized(cache: Cache) -> Cache:
+    """The same entries in `SLOTS` slots. Buckets only divide, so none overflows."""
+    grown = cache._replace(slots=_empty_slots(SLOTS), slot_words=4 * SLOTS)
+    used = np.flatnonzero(cache.slots[1::4])
+    entries = cache.slots.reshape(-1, 4)[used]
+    buckets = _bucket.py_func(grown, entries[:, 0], entries[:, 1])
+    grown.slots.reshape(-1, 4)[buckets // 4 + used % 2] = entries
+    return grown
 
 
 @inlined

@@ -9,7 +9,7 @@ Byte-level BPE: between the matches of GPT-2's pattern,
 
 import numpy as np
 
-from lmprep.tokenize.compiled.machine import MIX, Pointer, entry, inlined, load, load_bytes
+from lmprep.tokenize.compiled.machine import MIX, Pointer, entry, inlined, load, load_bytes, wide
 from lmprep.tokenize.compiled.pieces import LETTER, OTHER, WHITESPACE
 from lmprep.tokenize.compiled.tables import Tables, character_bytes
 
@@ -51,7 +51,7 @@ def pair_hash(text: Pointer, at: int) -> int:
 
 @inlined
 def _code_point(text: Pointer, at: int) -> int:
-    point, size = np.int64(text[at]), character_bytes(text[at])
+    point, size = wide(text[at]), character_bytes(text[at])
     if size > 1:
         point &= 0x7F >> size
         for offset in range(1, size):
@@ -98,7 +98,7 @@ def find_cuts(tables: Tables, text: Pointer, start: int, stop: int, cuts: Pointe
     """List the cuts from `start` to `stop`, and return their number. A space follows the text."""
     count = 0
     for at in range(start, stop):
-        verdict = np.int64(tables.byte_pairs[load(text, at - 1) & 0xFFFF])
+        verdict = wide(tables.byte_pairs[load(text, at - 1) & 0xFFFF])
         cuts[count] = at
         if verdict == ASK:
             if tables.byte_level:

@@ -9,16 +9,18 @@ from lmprep.tokenize.compiled.batch import BLOCK, Batch, make_batch, take_docume
 from lmprep.tokenize.compiled.bpe import merge_chunk
 from lmprep.tokenize.compiled.building import make_tables
 from lmprep.tokenize.compiled.cache import (
+    GROW_AFTER_BYTES,
     MAX_CHUNK_BYTES,
     Cache,
     fetch,
     fetch_short,
+    full_sized,
     keep,
     look_ahead,
     make_cache,
 )
 from lmprep.tokenize.compiled.cuts import find_cuts, unclassified
-from lmprep.tokenize.compiled.machine import entry, pasted, pointers
+from lmprep.tokenize.compiled.machine import entry, pasted, pointers, wide
 from lmprep.tokenize.compiled.pieces import Pieces
 from lmprep.tokenize.compiled.tables import Tables
 from lmprep.tokenize.compiled.unigram import best_path, replay, rounding_class
@@ -29,7 +31,7 @@ def _bpe_chunk(tables: Tables, cache: Cache, batch: Batch, start: int, size: int
     """The number of ids written for a chunk that `fetch_short` did not find."""
     if size > MAX_CHUNK_BYTES:
         return merge_chunk(tables, batch, start, size, at) - at
-    plain = np.int64(0)
+    plain = wide(0)
     count, _ = fetch(cache, batch, start, size, plain, at)
     if count == 0:
         count = merge_chunk(tables, batch, start, size, at) - at
@@ -50,7 +52,7 @@ def _unigram_chunk(
     limit: int,
 ) -> tuple[int, np.float32]:
     """Try the path from score 0, which `fetch_short` may have found; then this rounding class's."""
-    variant = np.int64(0)
+    variant = wide(0)
     if size <= MAX_CHUNK_BYTES:
         if count == 0:
             count, limit = fetch(cache, batch, start, size, variant, at)
@@ -111,10 +113,10 @@ def _encode_batch(
 
     `unigram` is True or None, as numba compiles only the branch that a test for None takes.
     """
-    tables, cache, batch, at = pointers(arrays), pointers(own), pointers(buffers), np.int64(0)
+    tables, cache, batch, at = pointers(arrays), pointers(own), pointers(buffers), wide(0)
     for document in range(len(buffers.lengths)):
         size = take_document(tables, batch, document)
-        first, start, score = at, np.int64(0), np.float32(0)
+        first, start, score = at, wide(0), np.float32(0)
         batch.ids[at] = bos_id
         at += bos_id >= 0
         for block in range(1, size + 1, BLOCK):
@@ -148,17 +150,24 @@ class ChunkEncoder:
         self._dtype = dtype
         self._local = threading.local()
 
+    def _cache(self, coming_bytes: int) -> Cache:
+        own = self._local
+        if not hasattr(own, "cache"):
+            own.cache, own.bytes = make_cache(self._dtype), 0
+        if own.bytes <= GROW_AFTER_BYTES < own.bytes + coming_bytes:
+            own.cache = full_sized(own.cache)
+        own.bytes += coming_bytes
+        return own.cache
+
     def encode(
         self, data: np.ndarray, bounds: np.ndarray, bos_id: int | None, eod_id: int
     ) -> tuple[np.ndarray, np.ndarray]:
         """`Tokenizer.encode_documents`, from the result of `text_buffers`."""
-        if not hasattr(self._local, "cache"):
-            self._local.cache = make_cache(self._dtype)
-        batch = make_batch(data, bounds, self._dtype)
+        cache, batch = self._cache(len(data)), make_batch(data, bounds, self._dtype)
         if self._classify:
             classes, found = self._tables.classes, np.empty(len(data) // 2 + 1, np.int32)
             points = np.unique(found[: unclassified(classes, batch.data, found)])
             classes[points] = self._classify(points)
         bos_id = -1 if bos_id is None else bos_id
-        count = _encode_batch(self._tables, self._local.cache, batch, bos_id, eod_id, self._unigram)
+        count = _encode_batch(self._tables, cache, batch, bos_id, eod_id, self._unigram)
         return batch.ids[:count], batch.lengths

@@ -3,21 +3,24 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
-from numba import njit, types
+from numba import extending, njit, types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 Pointer = Any
 PADDING = 16  # spare elements after every text and id buffer, so that whole words can be copied
 MIX = -0x61C8864680B583EB  # 2**64 divided by the golden ratio: multiplying by it is a hash
 
 # Nothing allocates, so reference counting (_nrt) would only cost time.
-_OPTIONS = {"_nrt": False, "no_cfunc_wrapper": True, "error_model": "numpy"}
-inlined = njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)
-compiled = njit(no_cpython_wrapper=True, **_OPTIONS)
+_OPTIONS: dict[str, Any] = {"_nrt": False, "no_cfunc_wrapper": True, "error_model": "numpy"}
+_INNER: dict[str, Any] = _OPTIONS | {"no_cpython_wrapper": True}
+inlined: Any = njit(forceinline=True, **_INNER)
+compiled: Any = njit(**_INNER)
 # For large functions with one caller: LLVM would optimise their whole call tree once more.
-pasted = njit(inline="always", **_OPTIONS)
+pasted: Any = njit(inline="always", **_OPTIONS)
+intrinsic: Any = extending.intrinsic
+wide: Any = np.int64  # numba would compile a callee anew for each literal or narrower argument
 
 
 def entry(function: Callable[..., Any]) -> Any:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lmprep.tokenize.compiled.machine import MIX, Pointer, inlined
+from lmprep.tokenize.compiled.machine import MIX, Pointer, inlined, wide
 
 
 class Tables(NamedTuple):
@@ -54,4 +54,4 @@ def walk(tables: Tables, node: int, text: Pointer, start: int, stop: int) -> int
 @inlined
 def piece_at(tables: Tables, node: int) -> int:
     """The id of the piece that ends at `node`, or -1."""
-    return np.int64(tables.trie[2 * node + 1]) if node >= 0 else -1
+    return wide(tables.trie[2 * node + 1]) if node >= 0 else -1

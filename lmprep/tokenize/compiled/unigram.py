@@ -8,7 +8,7 @@ path therefore has a `limit`, and is used only while the score is smaller in siz
 import numpy as np
 
 from lmprep.tokenize.compiled.batch import Batch, put_piece
-from lmprep.tokenize.compiled.machine import compiled, inlined, load_bytes
+from lmprep.tokenize.compiled.machine import compiled, inlined, load_bytes, wide
 from lmprep.tokenize.compiled.tables import Tables, character_bytes, piece_at, walk
 
 RESET = 100_000  # SentencePiece's score starts again from 0 once it passes this
@@ -31,7 +31,7 @@ def _search(tables: Tables, batch: Batch, start: int, size: int, score: np.float
     text, best = batch.text, batch.best
     for index in range(2 * size + 2):
         best[index] = -np.inf
-    best[0], place, frontier, lowest = score, np.int64(0), np.int64(0), score
+    best[0], place, frontier, lowest = score, wide(0), wide(0), score
     while place < size:
         score = best[2 * place]
         if abs(score) > RESET:
@@ -52,7 +52,7 @@ def _search(tables: Tables, batch: Batch, start: int, size: int, score: np.float
             lowest = min(lowest, total)
             if load_bytes(text, start + place, after - place) == _SPACE_MARK:
                 total, lowest = np.float32(0), np.float32(-np.inf)  # `encode` cuts the text here
-            _propose(batch, place, after, np.int64(-1), total)
+            _propose(batch, place, after, wide(-1), total)
         place, frontier = after, max(frontier, stop)
     return -np.float64(lowest)
 
@@ -74,7 +74,7 @@ def best_path(
         links[3 * links[3 * place + 1] + 2], place = place, links[3 * place + 1]
     while place < size:
         stop = links[3 * place + 2]
-        at = put_piece(tables, batch, np.int64(links[3 * stop]), start + place, start + stop, at)
+        at = put_piece(tables, batch, wide(links[3 * stop]), start + place, start + stop, at)
         place = stop
     if score == 0:
         limit = min(lead * 2.0**23 / size - depth, RESET) - depth - 2
@@ -91,7 +91,7 @@ def rounding_class(score: np.float32) -> int:
     Scores that share them differ by an even number of units in the last place. Adding the same
     terms to each rounds the same way, for as long as the sums keep that exponent.
     """
-    bits = np.int64(np.float32(score).view(np.uint32))
+    bits = wide(np.float32(score).view(np.uint32))
     return bits >> 23 << 1 | bits & 1
 
 
