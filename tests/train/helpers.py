@@ -9,11 +9,11 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
-from tests.shards.helpers import make_shards
 
 from lmprep.curriculum.recipe_file import merged, value_text
 from lmprep.curriculum.run_folder import StoredRun
 from lmprep.train.running import train_model
+from tests.shards.helpers import make_shards
 
 ROOT = Path(__file__).parents[2]
 SMALL_GPT = {"family": "gpt", "preset": "tiny", "width": 32, "layers": 2, "heads": 2}
