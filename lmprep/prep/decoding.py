@@ -24,7 +24,7 @@ _BOMS = (
 _CONTROLS = bytes(set(range(32)) - set(b"\b\t\n\v\f\r\x1a\x1b"))
 _SNIFF_BYTES = 8192
 
-codecs.register_error(MARK_BAD, lambda error: (_MARK, error.end))  # type: ignore[attr-defined]
+codecs.register_error(MARK_BAD, lambda error: (_MARK, error.end))
 
 
 def to_bytes(text: str) -> bytes:

@@ -84,7 +84,7 @@ def _lookup(record: dict[str, Any], path: str) -> tuple[Any, bool]:
     found: list[Any] = [record]
     gathered = False
     for step in path.split("."):
-        inner = []
+        inner: list[Any] = []
         for value in found:
             if value is None:
                 inner.append(None)

@@ -230,8 +230,8 @@ def _list_http(url: str) -> tuple[str, bool, dict[str, RemoteObject]]:
 class _RemoteFile(io.RawIOBase):
     """A seekable file that fetches ranges, in larger steps for as long as it is read in order."""
 
-    def __init__(self, url: str, size: int | None) -> None:
-        self._url, self._size, self._position = url, size, 0
+    def __init__(self, url: str, size: int | None, max_step: int = _MIN_FETCH) -> None:
+        self._url, self._size, self._position, self._max_step = url, size, 0, max_step
         self._held, self._held_from, self._step = b"", 0, _MIN_FETCH
 
     def readable(self) -> bool:
@@ -256,7 +256,7 @@ class _RemoteFile(io.RawIOBase):
         data = self._held[start : start + size] if start >= 0 else b""
         if len(data) < size:
             in_order = self._position + len(data) == self._held_from + len(self._held)
-            self._step = min(2 * self._step, _MAX_FETCH) if in_order else _MIN_FETCH
+            self._step = min(2 * self._step, self._max_step) if in_order else _MIN_FETCH
             fetched = self._fetch(self._position + len(data), max(size - len(data), self._step))
             if fetched:
                 self._held, self._held_from = data + fetched, self._position
@@ -329,8 +329,9 @@ def _serves_ranges(url: str) -> bool:
         return bool(stream.r.status == 206)
 
 
-def open_url(url: str, size: int | None) -> BinaryIO:
+def open_url(url: str, size: int | None, *, read_ahead: bool) -> BinaryIO:
     by_range = _protocol(url) not in _HTTP or (
         size is not None and size > _MIN_FETCH and _retrying(url, lambda: _serves_ranges(url))
     )
-    return cast(BinaryIO, (_RemoteFile if by_range else _DownloadedFile)(url, size))
+    step = _MAX_FETCH if read_ahead else _MIN_FETCH
+    return cast(BinaryIO, _RemoteFile(url, size, step) if by_range else _DownloadedFile(url, size))

@@ -34,10 +34,10 @@ class Location:
     def is_local(self) -> bool:
         return self.address.startswith("/")
 
-    def open(self) -> BinaryIO:
+    def open(self, *, read_ahead: bool = True) -> BinaryIO:
         if self.is_local:
             return open(self.address, "rb")  # noqa: PTH123 (pathlib is slow for many small files)
-        return remote.open_url(self.address, self.size)
+        return remote.open_url(self.address, self.size, read_ahead=read_ahead)
 
 
 def compression_of(start: bytes) -> str | None:

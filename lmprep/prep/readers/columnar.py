@@ -26,7 +26,8 @@ def _opened(piece: Piece) -> Iterator[BinaryIO]:
     """A file that can seek. Errors from Arrow, which name no file, get its name."""
     location = piece.file.location
     with ExitStack() as stack:
-        file = stack.enter_context(location.open())
+        # Parquet asks for just the column chunks that it needs.
+        file = stack.enter_context(location.open(read_ahead=piece.file.format != "parquet"))
         start = file.read(64)
         if start.startswith(b"version https://git-lfs"):
             raise LmprepError(f"{piece.shown} is a Git LFS pointer; run `git lfs pull` to fetch it")
@@ -46,8 +47,9 @@ def _opened(piece: Piece) -> Iterator[BinaryIO]:
 
 
 def _open_parquet(file: BinaryIO) -> pq.ParquetFile:
+    buffer = BLOCK_BYTES if isinstance(file, pa.OSFile) else _BATCH_BYTES  # few, large requests
     return pq.ParquetFile(
-        file, pre_buffer=False, buffer_size=BLOCK_BYTES, page_checksum_verification=True
+        file, pre_buffer=False, buffer_size=buffer, page_checksum_verification=True
     )
 
 

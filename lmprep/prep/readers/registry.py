@@ -65,7 +65,9 @@ def sniff_format(location: Location) -> Format:
 def can_split(file: InputFile, settings: Settings) -> bool:
     """Whether ranges of the file's bytes can be read apart from each other."""
     if file.format == "parquet" and not file.location.is_local:
-        return file.location.shown.lower().endswith(".parquet")
+        # A plain web server may not serve ranges, and every task would then download it all.
+        url = file.location.shown.lower()
+        return url.endswith(".parquet") and not url.startswith("http")
     by_lines = file.format in ("jsonl", "json") or (
         file.format == "text" and settings.text_mode == "line"
     )
