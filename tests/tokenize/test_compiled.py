@@ -94,6 +94,17 @@ def test_unigram_follows_the_rounding_and_resets_of_the_running_score(scale):
     checker(content)(documents * 2)
 
 
+def test_unigram_score_can_be_positive_after_a_reset():
+    """The reset comes inside a chunk, which a long piece has passed with a better score."""
+
+    def rescale(model):
+        chooser = random.Random(0)
+        for piece in normal_pieces(model):
+            piece.score = -chooser.uniform(1, 2) * (20_000 if len(piece.piece) == 1 else 300)
+
+    checker(edited(stock_model("unigram"), rescale))([made_up_text(30_000, seed=1000, rare=True)])
+
+
 def test_unigram_chunks_really_depend_on_what_came_before():
     """Otherwise the test above would prove nothing about rounding."""
     stock = SentencePieceProcessor(model_proto=stock_model("unigram"))
