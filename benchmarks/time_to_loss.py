@@ -37,7 +37,9 @@ SIZES = {
 }
 TARGETS = {"small": 4, "larger": 1}
 RATES = (1e-3, 3e-3, 6e-3)
-FIRST_BUDGET, BUDGET_GROWTH = 0.17, 1.1  # of the baseline's steps; from each budget to the next
+# No smaller budget is tried, so these can only understate the ratio.
+FIRST_BUDGETS = {"small": 0.17, "larger": 0.27}  # fractions of the baseline's steps
+BUDGET_GROWTH = 1.1
 BATCH_SIZE, SEQ_LEN, WINDOWS = 16, 128, 256
 
 RECIPE = """
@@ -132,7 +134,7 @@ class Contest:
 
     def first_to_reach(self, seed: int, loss: float) -> Result:
         """The schedule spans the budget, so each budget is a run of its own."""
-        steps = max(round(FIRST_BUDGET * self.baseline_steps), 1)
+        steps = max(round(FIRST_BUDGETS[self.size] * self.baseline_steps), 1)
         while steps <= self.baseline_steps:
             if (result := self._kept("lmprep", seed, steps, run_lmprep)).loss <= loss:
                 return result
