@@ -17,9 +17,7 @@ from tests.shards.helpers import folder_bytes, random_texts, write_jsonl
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     """The process that owns the cluster, and the environment with which to reach it."""
-    home = tmp_path_factory.mktemp("home")
-    # Without this file Ray asks cloud metadata servers where it runs, even with usage stats off.
-    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    home = tmp_path_factory.mktemp("home")  # Ray keeps its access token there
     env = os.environ | {"HOME": str(home), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # 0: loopback
     words = [sys.executable, Path(__file__).with_name("ray_cluster.py")]
     with subprocess.Popen(words, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as owner:
