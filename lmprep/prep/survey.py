@@ -1,14 +1,14 @@
 """A quick pass over the inputs: hash them, and count the lines before each range of a large one."""
 
+import codecs
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-
 from lmprep.files import hash_json, new_hash
 from lmprep.prep.corpus import Input
+from lmprep.prep.decoding import whole_lines
 from lmprep.prep.layout import Slot
 from lmprep.prep.readers.base import InputFile, Piece
 from lmprep.prep.readers.json_records import BLANK
@@ -23,36 +23,24 @@ class _Scan(NamedTuple):
     records: int = 0
 
 
-def _count_lines(blocks: Iterable[bytes]) -> tuple[int, int]:
-    """How many lines end in `blocks`, and how many of those are blank."""
-    lines = blanks = 0
-    blank_so_far = True  # of the line that runs into this block
-    for block in blocks:
-        data = np.frombuffer(block, np.uint8)
-        ends = np.flatnonzero(data == 10)
-        starts = np.concatenate([[0], ends + 1])
-        for number in np.flatnonzero(data[starts[:-1]] <= 32).tolist():
-            if (number or blank_so_far) and not block[starts[number] : ends[number]].strip(BLANK):
-                blanks += 1
-        lines += len(ends)
-        blank_so_far = (len(ends) > 0 or blank_so_far) and not block[starts[-1] :].strip(BLANK)
-    return lines, blanks
-
-
 def _scan_span(file: InputFile, span: tuple[int, int]) -> _Scan:
-    digest, by_lines = new_hash(), file.format != "parquet"
+    digest, lines, blanks = new_hash(), 0, 0
+    if file.format == "parquet":
+        for block in read_span(file.location, span, whole_lines=False):
+            digest.update(block)
+        return _Scan(digest.hexdigest())
 
     def blocks() -> Iterator[bytes]:
-        for number, block in enumerate(read_span(file.location, span, whole_lines=by_lines)):
+        for number, block in enumerate(read_span(file.location, span, whole_lines=True)):
             digest.update(block)
-            yield block if number or span[0] else block.removeprefix(b"\xef\xbb\xbf")
+            yield block if number or span[0] else block.removeprefix(codecs.BOM_UTF8)
 
-    if not by_lines:
-        for _ in blocks():
-            pass
-        return _Scan(digest.hexdigest())
-    lines, blanks = _count_lines(blocks())
-    return _Scan(digest.hexdigest(), lines, lines if file.format == "text" else lines - blanks)
+    shown = file.location.shown + (f", counting from byte {span[0]:,}" if span[0] else "")
+    for some in whole_lines(blocks(), shown):
+        lines += len(some)
+        if file.format != "text":
+            blanks += sum(not line.strip(BLANK) for line in some if line[0] in BLANK)
+    return _Scan(digest.hexdigest(), lines, lines - blanks)
 
 
 def identify(file: InputFile) -> str:
