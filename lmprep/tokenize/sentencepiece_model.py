@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -30,11 +31,12 @@ def is_lossless(model: Any) -> bool:
 def compilable(model: Any) -> Pieces | str:
     """What the compiled encoder needs of a model, or the setting that keeps the model from it."""
     trainer, normalizer, kinds = model.trainer_spec, model.normalizer_spec, model.SentencePiece
-    entries = list(model.pieces)
-    types = np.array([entry.type for entry in entries])
-    scores = np.array([entry.score for entry in entries], np.float32)
+    texts, all_scores, all_types = zip(
+        *map(attrgetter("piece", "score", "type"), model.pieces), strict=True
+    )
+    scores, types = np.array(all_scores, np.float32), np.array(all_types)
     ids = np.flatnonzero(types == kinds.NORMAL).tolist()
-    marked = "\0".join([entries[number].piece for number in ids])  # no piece holds a NUL
+    marked = "\0".join([texts[number] for number in ids])  # no piece holds a NUL
     # Stock rewrites the spaces of every text; rewriting the pieces once is the same.
     spellings = marked.replace(SPACE_MARK, " ").encode().split(b"\0")
     unigram = trainer.model_type == trainer.UNIGRAM
@@ -56,7 +58,7 @@ def compilable(model: Any) -> Pieces | str:
     }
     if reason := next((reason for reason, present in obstacles.items() if present), None):
         return reason
-    by_name = sorted(np.flatnonzero(types == kinds.BYTE).tolist(), key=lambda n: entries[n].piece)
+    by_name = sorted(np.flatnonzero(types == kinds.BYTE).tolist(), key=texts.__getitem__)
     return Pieces(
         text=b"".join(spellings),
         sizes=list(map(len, spellings)),

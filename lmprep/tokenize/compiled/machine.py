@@ -1,6 +1,7 @@
 """Numba settings, and the few machine operations that it lacks."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -26,9 +27,14 @@ wide: Any = np.int64  # numba would compile a callee anew for each literal or na
 def entry(function: Callable[..., Any]) -> Any:
     """Callable from Python. The machine code is kept beside the source, or in the user's cache."""
     try:
-        return njit(nogil=True, cache=True, **_OPTIONS)(function)
+        cached: Any = njit(nogil=True, cache=True, **_OPTIONS)(function)
     except RuntimeError:  # neither is writable, as `ChunkEncoder` will say
         return njit(nogil=True, **_OPTIONS)(function)
+    # Before reading its cache, numba imports its whole compiler: a quarter of `shard`'s start-up.
+    # Code that allocates nothing runs without it, so go straight to the reading, if it is there.
+    with suppress(AttributeError):
+        cached._cache.load_overload = cached._cache._load_overload
+    return cached
 
 
 @intrinsic
