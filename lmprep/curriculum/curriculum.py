@@ -67,6 +67,12 @@ class Curriculum:
             raise LmprepError(f"the plan has no source {source!r}; {suggest(source, self.homes)}")
         folder = self.homes[source]
         if folder not in self._opened:
+            if not folder.exists():
+                raise LmprepError(
+                    f"the shards of {source!r} are no longer at {folder}. Put them back; or set "
+                    "data.shards to where they are, and run `lmprep train RECIPE -o RUN "
+                    "--stop-after 0`, which records that and trains nothing"
+                )
             self._opened[folder] = Shards(folder)
         return self._opened[folder]
 

@@ -122,6 +122,11 @@ def prepare_table(
         opened=list(dict.fromkeys(found.homes.values())),
     )
     curriculum.warnings = found.warnings + _source_warnings(curriculum)
+    if (warmup := recipe.schedule.warmup_steps) > planned.steps:
+        curriculum.warnings.append(
+            f"schedule.warmup_steps: the run ends at step {planned.steps:,}, so a warm-up of "
+            f"{warmup:,} steps never reaches the peak rate; lower it"
+        )
     return curriculum
 
 

@@ -48,11 +48,20 @@ def _fault(settings: type[BaseModel], where: Sequence[str | int], table: Table, 
     if error["type"] == "extra_forbidden":
         known = (SourceSettings if len(loc) > 1 else settings).model_fields
         return _unknown((*where, *loc), list(known))
+    if loc[:1] == ("betas",) and error["type"] in ("missing", "too_long", "tuple_type"):
+        given = value_text(table["betas"])
+        return (
+            f"{key_text(*where, 'betas')}: should be two numbers, as in [0.9, 0.95] (got {given})"
+        )
     if error["type"] == "missing":
         return f"{key_text(*where, *loc)}: this key is required"
     message = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if error["type"] in ("model_type", "dict_type"):
         message = "should be a table"
+    elif error["type"] == "list_type":
+        message = "should be a list, in square brackets"
+    elif error["type"] == "int_type" and isinstance(error["input"], float):
+        return f"{key_text(*where, *loc)}: should be a whole number (got {error['input']!r})"
     return f"{key_text(*where, *loc)}: {message} (got {value_text(error['input'])})"
 
 
@@ -126,7 +135,8 @@ def _mentions(table: Table) -> list[tuple[str, str]]:
 
 
 def _read_data(table: Any, faults: list[str]) -> DataSettings | None:
-    data = checked(DataSettings, ["data"], table, faults, vital=DataSettings.model_fields)
+    vital = DataSettings.model_fields.keys() - {"warn_epochs"}
+    data = checked(DataSettings, ["data"], table, faults, vital)
     for key, packing in _PACKING_KEYS.items():
         default = DataSettings.model_fields[key].default
         if data and data.packing != packing and getattr(data, key) != default:

@@ -91,6 +91,8 @@ def _parse_override(override: str) -> tuple[list[str], Any]:
 
 def apply_overrides(table: Table, overrides: Sequence[str]) -> None:
     """Set each KEY=VALUE in `table`. A budget replaces the file's, whatever its unit."""
+    if isinstance(overrides, str):
+        raise LmprepError(f"overrides is a list of KEY=VALUE strings; pass [{overrides!r}]")
     parsed = [_parse_override(override) for override in overrides]
     budgets = [["train", key] for key in BUDGET_KEYS]
     if any(keys in budgets for keys, _ in parsed) and isinstance(table.get("train"), dict):

@@ -15,7 +15,7 @@ from typing import Any, ClassVar
 
 from lmprep.curriculum.curriculum import Curriculum
 from lmprep.curriculum.training_settings import ScheduleSettings
-from lmprep.errors import LmprepError
+from lmprep.errors import LmprepError, listed
 from lmprep.files import StrPath, new_hash
 from lmprep.manifests import FileRecord, Manifest, Record, folder_kind
 from lmprep.progress import warn
@@ -123,11 +123,23 @@ def latest_sound(checkpoints: list[Path], run: Path) -> Path:
 
 def find_checkpoint(run_or_checkpoint: Path) -> Path:
     """A checkpoint whose hashes hold: the one named, or the latest of the run named."""
-    if folder_kind(run_or_checkpoint) != CheckpointManifest.KIND:
+    if (kind := folder_kind(run_or_checkpoint)) is None:
+        _refuse_near_miss(run_or_checkpoint)
+    if kind != CheckpointManifest.KIND:
         return StoredRun(run_or_checkpoint).checkpoint
     if faults := checkpoint_faults(run_or_checkpoint):
         raise LmprepError(f"{faults[0]}; name another checkpoint, or restore this one from a copy")
     return run_or_checkpoint
+
+
+def _refuse_near_miss(path: Path) -> None:
+    """List the checkpoints of the run that `path` points into; the one meant may be pruned."""
+    for folder in (path, *path.parents[:2]):
+        if folder.name == CHECKPOINTS_NAME and (kept := list_checkpoints(folder.parent)):
+            raise LmprepError(
+                f"{path} is not a checkpoint; name the run, {folder.parent}, for its latest, or "
+                f"one of these in {folder}:{listed([checkpoint.name for checkpoint in kept])}"
+            )
 
 
 def read_log(path: Path) -> list[dict[str, Any]]:
@@ -171,7 +183,9 @@ class StoredRun:
 
     @cached_property
     def checkpoint(self) -> Path:
-        return latest_sound(self.checkpoints(), self.folder)
+        if (checkpoints := self.checkpoints()) and (lost := self.lost_checkpoint()):
+            warn(f"{lost} is missing; falling back to the checkpoint before")
+        return latest_sound(checkpoints, self.folder)
 
     @cached_property
     def progress(self) -> Progress:

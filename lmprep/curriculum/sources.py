@@ -115,6 +115,7 @@ def why_empty(pin: Pin, data: DataSettings) -> str:
     if data.packing == "documents":
         return f"has no document of {data.min_tokens:,} tokens or more; lower data.min_tokens"
     keys = "data.seq_len or data.stream_windows" if data.packing == "streams" else "data.seq_len"
+    keys += " or data.val_tail" if pin.tail_tokens else ""
     unit = "run of windows" if data.packing == "streams" else "window"
     return (
         f"has {pin.tokens - pin.tail_tokens:,} training tokens, and one {unit} needs "

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 
 from lmprep.errors import LmprepError
 from lmprep.manifests import Record
@@ -29,6 +29,17 @@ OptimizerName = Literal["muon", "adamw", "adafactor", "adam8bit", "layerwise_sgd
 
 class _Table(Record):
     model_config = ConfigDict(allow_inf_nan=False)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_stray_boolean(cls, value: Any, info: ValidationInfo) -> Any:
+        """pydantic would read `true` as the number 1."""
+        if (
+            isinstance(value, bool)
+            and cls.model_fields[str(info.field_name)].annotation is not bool
+        ):
+            raise ValueError("takes a value, not true or false")
+        return value
 
 
 class TrainSettings(_Table):

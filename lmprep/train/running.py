@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from lmprep.curriculum.recipe_file import apply_overrides, read_table, value_text
+from lmprep.curriculum.recipe_file import apply_overrides, inner_table, read_table, value_text
 from lmprep.errors import LmprepError, require
 from lmprep.files import LOCK_NAME, StrPath, locked
 from lmprep.train.session import run_session
@@ -57,8 +57,7 @@ def _device_choice(recipe: Path, overrides: Sequence[str]) -> Any:
     """Read ahead of the rest, since the ranks must meet before one of them looks at the folder."""
     table = read_table(recipe)
     apply_overrides(table, overrides)
-    train_table = table.get("train")
-    return (isinstance(train_table, dict) and train_table.get("device")) or "auto"
+    return inner_table(table, "train").get("device") or "auto"
 
 
 def _own_random_state(world: World) -> Any:

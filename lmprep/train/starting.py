@@ -8,8 +8,8 @@ from typing import Literal
 
 from lmprep.curriculum.amending import recipe_changes, tokenizer_faults
 from lmprep.curriculum.curriculum import Curriculum
-from lmprep.curriculum.planning import prepare
-from lmprep.curriculum.recipe_file import RecipeError
+from lmprep.curriculum.planning import prepare, prepare_table
+from lmprep.curriculum.recipe_file import RecipeError, Table, read_table
 from lmprep.curriculum.run_folder import (
     CHECKPOINTS_NAME,
     EVENTS_NAME,
@@ -70,8 +70,6 @@ def find_origin(request: Request) -> tuple[bool, Path | None]:
                 "give --from a new output folder, or leave it out to resume this run"
             )
         if stored.checkpoints() or read_log(out / METRICS_NAME):
-            if lost := stored.lost_checkpoint():
-                warn(f"{lost} is missing; falling back to the checkpoint before")
             return True, stored.checkpoint
         # Otherwise it ended before its first checkpoint was whole, and nothing was trained.
     elif taken := [n for n in (CHECKPOINTS_NAME, METRICS_NAME, EVENTS_NAME) if (out / n).exists()]:
@@ -87,7 +85,7 @@ def find_origin(request: Request) -> tuple[bool, Path | None]:
 def plan_start(request: Request, resumes: bool, checkpoint: Path | None) -> Start:
     """Check the recipe against what it follows on from. Nothing is written."""
     if checkpoint is None:
-        return _fresh(request)
+        return _fresh(request, read_table(request.recipe))
     saved = CheckpointManifest.read(checkpoint)
     if resumes:
         # The run's plan, not the checkpoint's: an amendment can be newer than the checkpoint.
@@ -99,7 +97,10 @@ def plan_start(request: Request, resumes: bool, checkpoint: Path | None) -> Star
     if not request.weights_only:
         start = Start("branch", parent, saved.schedule, request.started_from, checkpoint)
         return _continued(request, start, saved.progress.step, amend=True)
-    start = _fresh(request)
+    table = read_table(request.recipe)
+    if not table.get("model"):  # the weights say what the model is
+        table["model"] = parent.recipe.model.model_dump(mode="json")
+    start = _fresh(request, table)
     plan = start.curriculum.plan
     if faults := tokenizer_faults(parent.plan, plan.vocab_size, plan.tokenizer_hash):
         raise RecipeError(request.recipe, faults)
@@ -108,8 +109,8 @@ def plan_start(request: Request, resumes: bool, checkpoint: Path | None) -> Star
     return replace(start, kind="weights", checkpoint=checkpoint, changes=model_changes)
 
 
-def _fresh(request: Request) -> Start:
-    curriculum = prepare(request.recipe, request.overrides)
+def _fresh(request: Request, table: Table) -> Start:
+    curriculum = prepare_table(table, request.recipe, request.overrides)
     schedule = new_schedule(curriculum.recipe.schedule, curriculum.plan.steps)
     return Start("new", curriculum, schedule, request.started_from)
 
@@ -161,3 +162,8 @@ def announce(start: Start) -> None:
         note(f"  {change}")
     for message in start.curriculum.warnings:
         warn(message)
+    if start.kind == "branch" and start.step == start.curriculum.plan.steps:
+        warn(
+            f"nothing is left to train: a budget counts from step 1, and the checkpoint's "
+            f"{start.step:,} steps have used it up. Raise it, or pass --weights-only to start at 0"
+        )

@@ -59,7 +59,8 @@ class World:
 
 
 def _choose_device(choice: str) -> torch.device:
-    if choice == "cpu" or (choice == "auto" and not torch.cuda.is_available()):
+    """A misspelt choice counts as "auto" here; the recipe's checks then refuse it by name."""
+    if choice == "cpu" or (choice != "cuda" and not torch.cuda.is_available()):
         return torch.device("cpu")
     if not torch.cuda.is_available():
         raise LmprepError(

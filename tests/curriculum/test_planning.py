@@ -300,3 +300,36 @@ def test_planning_imports_nothing_heavy(small_shards, tmp_path):
     )
     path = write_recipe(tmp_path, small_shards)
     subprocess.run([sys.executable, "-c", script, "plan", path], check=True, capture_output=True)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.batch_size=true", "train.batch_size: takes a value, not true or false"),
+        ("optimizer.lr=false", "optimizer.lr: takes a value, not true or false"),
+        ("data.seq_len=8.0", "data.seq_len: should be a whole number (got 8.0)"),
+        ("optimizer.betas=[0.9]", "optimizer.betas: should be two numbers"),
+        ("optimizer.betas=0.9", "optimizer.betas: should be two numbers"),
+        ("log.trackers=wandb", "log.trackers: should be a list, in square brackets"),
+        ("data.val_tail=0.99", "lower data.seq_len or data.val_tail"),
+    ],
+)
+def test_a_wrong_value_is_explained(sized, override, message):
+    with pytest.raises(RecipeError, match=re.escape(message)):
+        sized({"a": 20}, [override])
+
+
+def test_a_faulty_warn_epochs_hides_no_shortage(sized):
+    with pytest.raises(RecipeError, match=r"data.warn_epochs: .*\n.*'a' runs out"):
+        sized({"a": 5}, ["data.warn_epochs=soon"])
+
+
+def test_overrides_as_one_string_are_refused(sized):
+    with pytest.raises(LmprepError, match=re.escape("pass ['seed=1']")):
+        sized({"a": 20}, "seed=1")
+
+
+@pytest.mark.parametrize("warmup", [10, 11])
+def test_a_warm_up_longer_than_the_run_is_warned_of(sized, capsys, warmup):
+    sized({"a": 20}, [f"schedule.warmup_steps={warmup}"])
+    assert ("never reaches the peak" in capsys.readouterr().err) == (warmup > 10)
