@@ -1,0 +1,46 @@
+# Each target makes .venv, with the versions in requirements/pins.txt, if it is missing.
+PYTHON ?= python3
+BIN := .venv/bin
+PINS := requirements/pins.txt
+INSTALL := $(BIN)/pip install --quiet --constraint $(PINS)
+DATA ?= bench-data/raw
+BENCHMARKS ?= shard ingest scaling batches plan step mamba families time_to_loss
+
+.PHONY: demo test lint bench
+
+demo: .venv/.base
+	$(BIN)/lmprep demo
+
+test: lint
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
+	PYTHONPATH=.venv/tokenizers1 $(BIN)/pytest --quiet tests/tokenize/test_loading.py tests/tokenize/test_byte_level.py
+
+lint: .venv/.test
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+bench: .venv/.test bench-data/peers/.done | $(DATA)
+	$(INSTALL) mambapy
+	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name --data $(DATA) || exit; done
+
+.venv/.base: pyproject.toml $(PINS)
+	$(PYTHON) -m venv .venv
+	$(INSTALL) torch==2.13.0 --editable .
+	touch $@
+
+# transformers needs tokenizers 0.23, so 1.0 is kept aside for a second run of its adapter's tests.
+.venv/.test: .venv/.base requirements/test.txt
+	$(INSTALL) --editable ".[8bit,hf,http,ray,s3,tensorboard,trackio,wandb]" -r requirements/test.txt
+	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/tokenizers1 tokenizers==1.0.0
+	touch $@
+
+bench-data/raw: | .venv/.base
+	$(BIN)/python -m benchmarks.corpus $@.partial
+	mv $@.partial $@
+
+bench-data/peers/.done: requirements/peers.txt
+	$(PYTHON) -m venv bench-data/peers
+	bench-data/peers/bin/pip install --quiet -r requirements/peers.txt
+	touch $@
