@@ -100,7 +100,7 @@ def _ray(workers: int | None) -> Iterator[Runner]:
     remote = ray.remote(name="lmprep", num_cpus=1, max_retries=5)(
         lambda function, task: function(task)
     )
-    running = set()
+    running: set[Any] = set()
 
     def submit(function: Callable[[Any], Any], task: Any) -> Callable[[], Any]:
         if workers and len(running) >= workers:

@@ -1,5 +1,4 @@
 import json
-import os
 
 import lmprep
 from tests.shards.helpers import folder_bytes, random_texts
@@ -9,7 +8,13 @@ def test_one_plain_file_trains_and_a_rerun_keeps_everything(tmp_path, command):
     text, out = tmp_path / "input.txt", tmp_path / "out"
     text.write_text("\n".join(random_texts(400)))
     result = json.loads(command("run", text, "-o", out, "--json").stdout)
-    assert set(os.listdir(out)) == {"corpus", "tokenizer", "shards", "recipe.toml", "run"}
+    assert {path.name for path in out.iterdir()} == {
+        "corpus",
+        "tokenizer",
+        "shards",
+        "recipe.toml",
+        "run",
+    }
     assert result["eval_after"]["input"]["loss"] < 0.7 * result["eval_before"]["input"]["loss"]
     assert result["ledger"] == lmprep.plan(out / "recipe.toml") == lmprep.audit(out / "run")
     before = folder_bytes(out)

@@ -105,7 +105,7 @@ def shards_body(folder: Path) -> list[Html]:
         figures.append(charts.lengths_chart(lengths, colours, "tokens", _SAMPLED))
     if shards.counts:
         figures.append(table(rows_table(shards.counts)))
-    figures.append(table(Table(["source", "training tokens"], hashes, "Hashes")))
+    figures.append(table(Table(["source", "of its training tokens"], hashes, "Hashes")))
     summary = shards.manifest.summary()
     head = {
         "sources": len(train),

@@ -42,7 +42,7 @@ def _data_sections(curriculum: Curriculum, ledger: Ledger) -> list[Html]:
         timeline = charts.Timeline(ledger["steps"], ledger["phases"], {})
         figures.insert(0, charts.mixture_chart(timeline, _colours(ledger)))
     pins = [[pin.name, pin.identity, pin.val_identity] for pin in plan.pins if pin.name in sources]
-    order = [
+    order: list[list[object]] = [
         ["tokenizer", plan.tokenizer_hash or "none"],
         ["seed", str(plan.seed)],
         ["order version", plan.order_version],
@@ -52,7 +52,11 @@ def _data_sections(curriculum: Curriculum, ledger: Ledger) -> list[Html]:
         section("Ledger", *map(table, ledger_tables(curriculum, ledger))),
         section(
             "Identity",
-            table(Table(["source", "training tokens", "held-out tokens"], pins, "Hashes")),
+            table(
+                Table(
+                    ["source", "of its training tokens", "of its held-out tokens"], pins, "Hashes"
+                )
+            ),
             table(Table(["setting", "value"], order, "Tokenizer and order")),
         ),
     ]
