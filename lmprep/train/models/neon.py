@@ -36,16 +36,18 @@ class GrowingConv(nn.Module):
     def __init__(self, name: str, channels: int, widest: int) -> None:
         super().__init__()
         self.name = name
+        # Not an argument, which `torch.compile` would make symbolic: a kernel's size cannot be.
+        self.width = 1
         self.taps = nn.Parameter(torch.zeros(channels, widest))  # indexed by lag
         nn.init.ones_(self.taps[:, 0])
 
-    def forward(self, x: Tensor, width: int, memory: Memory | None = None) -> Tensor:
-        if width == 1:
+    def forward(self, x: Tensor, memory: Memory | None = None) -> Tensor:
+        if self.width == 1:
             return x * self.taps[:, 0].to(x.dtype)
-        x = with_history(x, (memory or {}).get(self.name), width - 1)
+        x = with_history(x, (memory or {}).get(self.name), self.width - 1)
         if memory is not None:
             memory[self.name] = x
-        return depthwise_conv(x, self.taps[:, :width].flip(1))
+        return depthwise_conv(x, self.taps[:, : self.width].flip(1))
 
 
 class Block(nn.Module):
@@ -83,19 +85,15 @@ class Block(nn.Module):
         return merge_heads(F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None))
 
     def forward(
-        self, x: Tensor, intent: Tensor, rope: Rope, taps: int, memory: Memory | None
+        self, x: Tensor, intent: Tensor, rope: Rope, memory: Memory | None
     ) -> tuple[Tensor, Tensor]:
         y = self.attention_norm(x)
-        attended = self._attend(self.qkv_conv(self.qkv(y), taps, memory), rope, memory)
+        attended = self._attend(self.qkv_conv(self.qkv(y), memory), rope, memory)
         keep = self.retention.sigmoid()
         intent = keep * intent + (1 - keep) * self.delta(self.delta_norm(y))
-        x = x + self.out(
-            self.intent_conv(self.intent_norm(intent), taps, memory).sigmoid() * attended
-        )
+        x = x + self.out(self.intent_conv(self.intent_norm(intent), memory).sigmoid() * attended)
         y = self.ffn_norm(x)
-        return x + self.down(
-            F.silu(self.gate(self.gate_conv(y, taps, memory))) * self.up(y)
-        ), intent
+        return x + self.down(F.silu(self.gate(self.gate_conv(y, memory))) * self.up(y)), intent
 
 
 class Neon(LanguageModel):
@@ -114,13 +112,16 @@ class Neon(LanguageModel):
         self, input_ids: Tensor, start: int = 0, memories: list[Memory] | None = None
     ) -> Tensor:
         """The final states of the positions from `start` on; `memories` hold those before."""
-        taps = int(self.kernel_width)
+        width = int(self.kernel_width)
+        for module in self.modules():
+            if isinstance(module, GrowingConv):
+                module.width = width
         x = self.embedding(input_ids[:, start:])
         positions = torch.arange(start, input_ids.shape[1], device=x.device)
         rope = rope_angles(positions, x.shape[-1] // self.settings.heads, ROPE_BASE, x.dtype)
         intent = torch.zeros_like(x)
         for number, block in enumerate(self.blocks):
-            x, intent = block(x, intent, rope, taps, memories[number] if memories else None)
+            x, intent = block(x, intent, rope, memories[number] if memories else None)
         return self.norm(x)
 
     def forward(

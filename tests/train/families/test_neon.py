@@ -60,7 +60,8 @@ def test_convolution_equals_the_explicit_sum_at_every_width():
     conv, x = GrowingConv("any", 3, 21).double(), torch.randn(30, 3).double()
     torch.nn.init.normal_(conv.taps)
     for width in range(1, 22):
-        close(conv(x[None], width)[0], plain_conv(conv, x, width))
+        conv.width = width
+        close(conv(x[None])[0], plain_conv(conv, x, width))
 
 
 def test_unused_taps_stay_zero_so_growth_leaves_the_function_alone():
@@ -94,6 +95,23 @@ def test_width_travels_with_the_weights_and_never_shrinks():
     assert other(*[random_ids(1, 4)] * 2).stats["kernel_width"] == (7, 1)
     grown.load_state_dict(early)  # as after a rollback
     assert grown.grow(50, 100) == "kernels grew from 1 to 3 taps"
+
+
+def test_compiled_blocks_see_each_kernel_width_as_a_constant():
+    def backend(graph, inputs):
+        graphs.append(inputs)
+        return graph
+
+    graphs, ids = [], random_ids(1, 9)
+    model, plain = toy_model("neon", layers=1), toy_model("neon", layers=1)
+    torch.compiler.reset()
+    model.blocks[0].compile(backend=backend)
+    for width in (3, 5, 7):
+        model.kernel_width.fill_(width)
+        plain.kernel_width.fill_(width)
+        close(model.logits(ids), plain.logits(ids))
+    assert len(graphs) == 3
+    assert not any(isinstance(value, torch.SymInt) for inputs in graphs for value in inputs)
 
 
 def test_decoding_past_the_trained_length_keeps_the_newer_half():
