@@ -1,6 +1,7 @@
 """A user's own model: a module that maps `input_ids` to logits, or has a `training_loss`."""
 
 import importlib
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -103,6 +104,12 @@ def _users_function(settings: CustomSettings) -> Callable[..., Any]:
             f"model.family: {getattr(module, '__file__', None) or settings.module} has no function "
             f"{settings.function!r}; {suggest(settings.function, names)}"
         )
+    try:
+        inspect.signature(function).bind("config", "vocab_size", "seq_len")
+    except TypeError as error:
+        raise LmprepError(
+            f"model.family: {settings.family} must take (config, vocab_size, seq_len): {error}"
+        ) from None
     return function
 
 

@@ -49,6 +49,9 @@ class OwnLoss(nn.Module):
 def too_narrow(config, vocab_size, seq_len):
     return nn.Embedding(vocab_size, 4)
 
+def terse(config):
+    pass
+
 def forgetful(config, vocab_size, seq_len):
     Net(vocab_size, seq_len, 8)
 """
@@ -137,6 +140,7 @@ def test_a_model_from_transformers_trains(project):
     [
         ("my_models.nett:build", "cannot import my_models.nett"),
         ("my_models.net:biuld", "did you mean 'build'"),
+        ("my_models.net:terse", "must take .config, vocab_size, seq_len."),
         ("my_models.net:forgetful", "returned a NoneType"),
         ("my_models.net:too_narrow", r"returned \[1, 3, 4\].*\[1, 3, 257\]"),
     ],
