@@ -240,7 +240,8 @@ def test_kill_9_at_20_random_moments(tmp_path):
 
 
 def test_a_full_disk_is_named_and_finished_work_is_kept(tmp_path, encoded):
-    sources = {"fits": random_texts(100, words=8), "does-not": ["x" * 3000]}
+    sources = {"fits": random_texts(105, words=8), "too-large": ["x" * 2550]}
+    assert len("".join(sources["fits"])) > 2550  # the largest task goes first, so this one finishes
     corpus = make_corpus(tmp_path / "corpus", sources)
 
     def limit_file_size():
@@ -252,7 +253,7 @@ def test_a_full_disk_is_named_and_finished_work_is_kept(tmp_path, encoded):
     assert "no space left to write" in message
     assert "Traceback" not in message
     shard(corpus, tmp_path / "out", **BIN)
-    assert encoded == ["does-not/0"]
+    assert encoded == ["too-large/0"]
     assert folder_bytes(tmp_path / "out") == fresh_bytes(tmp_path, BIN)
 
 
