@@ -78,4 +78,6 @@ def main() -> None:
     # on the way and again at exit, would be a third of the time of a short command.
     gc.set_threshold(100_000, 20, 20)
     atexit.register(gc.freeze)
+    if sys.argv[1:2] in (["ingest"], ["shard"]):  # they use no BLAS, whose idle threads would spin
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     cli(prog_name="lmprep")

@@ -241,7 +241,7 @@ def test_kill_9_at_20_random_moments(tmp_path):
 
 def test_a_full_disk_is_named_and_finished_work_is_kept(tmp_path, encoded):
     sources = {"fits": random_texts(105, words=8), "too-large": ["x" * 2550]}
-    assert len("".join(sources["fits"])) > 2550  # the largest task goes first, so this one finishes
+    assert len("".join(sources["fits"]).encode()) > 2550  # the largest task is finished first
     corpus = make_corpus(tmp_path / "corpus", sources)
 
     def limit_file_size():
