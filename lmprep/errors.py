@@ -32,7 +32,7 @@ def require(module: str, extra: str) -> ModuleType:
         ) from error
 
 
-def listed(faults: Sequence[str], most: int = 20) -> str:
-    """A line for each of the first faults, to follow a colon."""
-    more = [f"and {len(faults) - most:,} more"] if len(faults) > most else []
-    return "".join(f"\n  {fault}" for fault in [*faults[:most], *more])
+def listed(items: Sequence[str], most: int = 20) -> str:
+    """A line for each of the first items, to follow a colon."""
+    more = [f"and {len(items) - most:,} more"] if len(items) > most else []
+    return "".join(f"\n  {item}" for item in [*items[:most], *more])

@@ -129,7 +129,7 @@ def audit(run: StrPath) -> dict[str, Any]:
     """
     stored = StoredRun(run)
     curriculum = stored.curriculum
-    faults = [fault for shards in curriculum.shards for fault in file_faults(shards)]
+    faults = [fault for s in curriculum.shards for fault in file_faults(s.folder, s.manifest)]
     if not faults:
         ledger, tally = ledger_at(curriculum, stored.step, stored.skipped), _Tally(stored)
         totals = _replay(stored, tally)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lmprep.errors import LmprepError
+from lmprep.errors import LmprepError, listed
 from lmprep.files import StrPath, locked
 from lmprep.manifests import folder_kind
 from lmprep.prep import options
@@ -206,7 +206,7 @@ def _unnamed_sources(
         if group.source not in unnamed and each.file not in found.files.get(group.source, ())
     }
     if gone:
-        warn(f"no longer among the inputs, so dropped from the corpus:{_some(list(gone))}")
+        warn(f"no longer among the inputs, so dropped from the corpus:{listed(list(gone), _SHOWN)}")
     return unnamed
 
 
@@ -232,14 +232,9 @@ def _require_documents(manifest: CorpusManifest) -> None:
     raise LmprepError(f"the inputs hold no document to keep; {fix}")
 
 
-def _some(names: list[str]) -> str:
-    more = [f"and {len(names) - _SHOWN:,} more"] if len(names) > _SHOWN else []
-    return "".join(f"\n  {name}" for name in names[:_SHOWN] + more)
-
-
 def _list_passed_over(paths: list[str]) -> None:
     if paths:
-        note(f"Passed over (no documents; name a file to read it anyway):{_some(paths)}")
+        note(f"Passed over (no documents; name a file to read it anyway):{listed(paths, _SHOWN)}")
 
 
 def _report(manifest: CorpusManifest) -> None:

@@ -196,7 +196,9 @@ def export_shards(
     for split in SPLITS:
         if of_split := [sequence for sequence in sequences if sequence.split == split]:
             outputs += plan(opened, split, of_split)
-    if faults := file_faults(opened):  # or the export would give damaged tokens a sound hash
+    if faults := file_faults(
+        opened.folder, opened.manifest
+    ):  # or the export would give damaged tokens a sound hash
         raise LmprepError(f"{faults[0]}; restore it, or make the shards again")
 
     identities: dict[str, dict[str, str]] = {source: {} for source in opened.sources}

@@ -1,9 +1,12 @@
 """Check a shards folder: sizes, hashes, indexes, origins and the range of the ids."""
 
+from pathlib import Path
+
 import numpy as np
 
 from lmprep.errors import LmprepError
 from lmprep.files import StrPath
+from lmprep.manifests import Manifest
 from lmprep.progress import progress
 from lmprep.shards.manifest import Segment
 from lmprep.shards.reader import Shards, TokenSequence
@@ -14,17 +17,17 @@ from lmprep.tasks import task_runner
 def verify_shards(folder: StrPath) -> list[str]:
     """Every fault, each naming its file. An unreadable manifest raises."""
     shards = Shards(folder)
-    return file_faults(shards) or _content_faults(shards)
+    return file_faults(shards.folder, shards.manifest) or _content_faults(shards)
 
 
-def file_faults(shards: Shards) -> list[str]:
+def file_faults(folder: Path, manifest: Manifest) -> list[str]:
     """The files that are missing, or whose size or hash is wrong."""
-    files, faults = shards.manifest.stored_files(), []
+    files, faults = manifest.stored_files(), []
     with (
         task_runner(None, threads=True) as runner,
         progress("hash", sum(file.size for file in files), "bytes") as advance,
     ):
-        found = runner.map(lambda file: file.fault(shards.folder), files)
+        found = runner.map(lambda file: file.fault(folder), files)
         for file, fault in zip(files, found, strict=True):
             faults += [fault] if fault else []
             advance(file.size)

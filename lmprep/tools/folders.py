@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from lmprep.errors import LmprepError, listed
 from lmprep.files import StrPath
-from lmprep.manifests import MANIFEST_NAME, Manifest, folder_kind, no_manifest
-from lmprep.progress import progress
+from lmprep.manifests import MANIFEST_NAME, folder_kind, no_manifest
+from lmprep.shards.verify import file_faults, verify_shards
 
 # The kinds that are checked by their files' hashes alone. Only the one needed is imported.
 _MANIFESTS = {
@@ -28,8 +28,6 @@ def kind_of(folder: Path) -> str:
 
 def _faults(folder: Path, kind: str) -> list[str]:
     if kind == "shards":
-        from lmprep.shards.verify import verify_shards
-
         return verify_shards(folder)
     if kind == "run":
         from lmprep.curriculum.run_folder import StoredRun
@@ -38,13 +36,7 @@ def _faults(folder: Path, kind: str) -> list[str]:
     if kind not in _MANIFESTS:
         return [f"{folder / MANIFEST_NAME} is of the unknown kind {kind!r}: damaged, or too new"]
     module, name = _MANIFESTS[kind]
-    manifest: Manifest = getattr(importlib.import_module(module), name).read(folder)
-    files, faults = manifest.stored_files(), []
-    with progress("hash", sum(file.size for file in files), "bytes") as advance:
-        for file in files:
-            faults += [fault] if (fault := file.fault(folder)) else []
-            advance(file.size)
-    return faults
+    return file_faults(folder, getattr(importlib.import_module(module), name).read(folder))
 
 
 def verify(folder: StrPath) -> dict[str, Any]:

@@ -31,3 +31,13 @@ class ModelSettings(Record):
     def parameter_count(self, vocab_size: int) -> int | None:
         """By formula; None for a user's own model."""
         return None
+
+
+def rotary_head_faults(width: int, heads: int) -> list[str]:
+    """Rotary positions turn a head's channels in pairs."""
+    if width % (2 * heads) == 0:
+        return []
+    return [
+        f"model.heads: a width of {width} does not split into {heads} heads of even size; "
+        f"make model.width a multiple of {2 * heads}, or change model.heads"
+    ]

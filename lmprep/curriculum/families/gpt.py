@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from lmprep.curriculum.families.base import ModelSettings
+from lmprep.curriculum.families.base import ModelSettings, rotary_head_faults
 
 
 def _ffn_width(width: int) -> int:
@@ -50,12 +50,7 @@ class GptSettings(ModelSettings):
         return self.width // self.heads
 
     def faults(self, *, vocab_size: int, seq_len: int, packing: str) -> list[str]:
-        faults = []
-        if self.width % (2 * self.heads):
-            faults.append(
-                f"model.heads: a width of {self.width} does not split into {self.heads} heads of "
-                f"even size; make model.width a multiple of {2 * self.heads}, or change model.heads"
-            )
+        faults = rotary_head_faults(self.width, self.heads)
         if self.heads % self.kv_heads:
             faults.append(f"model.kv_heads: {self.kv_heads} must divide model.heads ({self.heads})")
         return faults

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, field_validator
 
-from lmprep.curriculum.families.base import ModelSettings
+from lmprep.curriculum.families.base import ModelSettings, rotary_head_faults
 
 # The published stages, which fall on steps 15,000 to 29,500 of 30,000.
 _GROWTH = (0.5, 0.666667, 0.766667, 0.833333, 0.866667, 0.9, 0.933333, 0.95, 0.966667, 0.983333)
@@ -42,12 +42,7 @@ class NeonSettings(ModelSettings):
         return 1 + 2 * sum(steps_done >= round(at * total_steps) for at in self.growth)
 
     def faults(self, *, vocab_size: int, seq_len: int, packing: str) -> list[str]:
-        if self.width % (2 * self.heads):
-            return [
-                f"model.heads: {self.heads} heads do not split a width of {self.width} into "
-                f"even sizes; make model.width a multiple of {2 * self.heads}"
-            ]
-        return []
+        return rotary_head_faults(self.width, self.heads)
 
     def parameter_count(self, vocab_size: int) -> int:
         width = self.width

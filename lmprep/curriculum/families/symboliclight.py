@@ -4,7 +4,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from lmprep.curriculum.families.base import ModelSettings
+from lmprep.curriculum.families.base import ModelSettings, rotary_head_faults
 
 
 class SymbolicLightSettings(ModelSettings):
@@ -51,12 +51,7 @@ class SymbolicLightSettings(ModelSettings):
     )
 
     def faults(self, *, vocab_size: int, seq_len: int, packing: str) -> list[str]:
-        if self.width % (2 * self.heads):
-            return [
-                f"model.heads: {self.heads} heads do not split a width of {self.width} into "
-                f"even sizes; make model.width a multiple of {2 * self.heads}"
-            ]
-        return []
+        return rotary_head_faults(self.width, self.heads)
 
     def parameter_count(self, vocab_size: int) -> int:
         width = self.width
