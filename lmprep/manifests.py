@@ -59,14 +59,14 @@ def folder_kind(folder: Path) -> str | None:
     return str(_read_json(path)["kind"]) if path.is_file() else None
 
 
-def no_manifest(folder: Path, command: str) -> LmprepError:
+def no_manifest(folder: Path, command: str = "lmprep") -> LmprepError:
     """The error for a folder that should have been finished by `command`."""
     if not folder.exists():
         return LmprepError(f"{folder} does not exist; check the path, or make it with {command}")
     if (folder / LOCK_NAME).exists():
         return LmprepError(
             f"{folder} is unfinished: {folder / MANIFEST_NAME} is missing. "
-            f"Run {command} on it again; finished work is kept"
+            f"Run the same {command} command again; finished work is kept"
         )
     return LmprepError(f"{folder / MANIFEST_NAME} is missing; name a folder made by {command}")
 

@@ -31,6 +31,7 @@ from lmprep.shards.reader import Shards, TokenSequence
 from lmprep.shards.shard_files import write_blocks
 from lmprep.shards.verify import file_faults
 from lmprep.shards.workspace import open_workspace
+from lmprep.tokenize.base import Tokenizer
 from lmprep.tokenize.info import TokenizerInfo
 
 LLMC_SHARD_TOKENS = 10**8
@@ -43,6 +44,7 @@ class TokensManifest(Manifest):
     format: str
     vocab_size: int
     tokenizer: TokenizerInfo | None
+    eod_id: int | None  # an id that ends each document and occurs nowhere else, if one is known
     identities: dict[str, dict[str, str]]  # of what was exported, by source and split
     files: list[FileRecord]
 
@@ -174,6 +176,15 @@ FORMATS: dict[str, Callable[[Shards, str, list[TokenSequence]], Iterator[Output]
 }
 
 
+def _document_end(shards: Shards, tokenizer: Tokenizer | None) -> int | None:
+    """Most formats have no index, but `import` can find the documents again by this id."""
+    if tokenizer is None or shards.manifest.format == "imported":
+        return None
+    eod_id = tokenizer.info.eod_id
+    also_starts = shards.manifest.settings["bos"] and tokenizer.info.bos_id == eod_id
+    return None if also_starts or tokenizer.token_bytes()[eod_id] else eod_id
+
+
 def export_shards(
     shards: StrPath,
     out: StrPath,
@@ -196,9 +207,8 @@ def export_shards(
     for split in SPLITS:
         if of_split := [sequence for sequence in sequences if sequence.split == split]:
             outputs += plan(opened, split, of_split)
-    if faults := file_faults(
-        opened.folder, opened.manifest
-    ):  # or the export would give damaged tokens a sound hash
+    # Unchecked, damaged tokens would get a sound hash in the export.
+    if faults := file_faults(opened.folder, opened.manifest):
         raise LmprepError(f"{faults[0]}; restore it, or make the shards again")
 
     identities: dict[str, dict[str, str]] = {source: {} for source in opened.sources}
@@ -224,6 +234,7 @@ def export_shards(
                 format=format,
                 vocab_size=opened.vocab_size,
                 tokenizer=opened.tokenizer_info,
+                eod_id=_document_end(opened, tokenizer),
                 identities=identities,
                 files=files,
             )

@@ -65,6 +65,8 @@ def import_tokens(
     files = list({file.path: file for ranges in flat.values() for file, _, _ in ranges}.values())
     if eod_id is not None and all(file.bounds for file in files):
         raise LmprepError(f"{path} already marks its documents; leave out --eod-id")
+    if eod_id is None and exported:
+        eod_id = exported.eod_id
 
     encoder = load_tokenizer(tokenizer, eod=eod) if tokenizer is not None else None
     if exported and not encoder and not vocab_size:

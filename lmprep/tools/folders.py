@@ -22,7 +22,7 @@ _MANIFESTS = {
 
 def kind_of(folder: Path) -> str:
     if (kind := folder_kind(folder)) is None:
-        raise no_manifest(folder, "an lmprep command")
+        raise no_manifest(folder)
     return kind
 
 

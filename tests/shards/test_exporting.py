@@ -54,7 +54,7 @@ def test_every_export_imported_again_gives_the_same_tokens(
         expected = {("all", "train"): FIRST + SECOND, ("all", "val"): expected["web_val", "val"]}
     assert all_tokens(back) == expected
     assert Shards(back).tokenizer_info == Shards(shards).tokenizer_info
-    if format == "megatron":
+    if format == "megatron" or (with_manifest and format != "nanogpt"):  # the documents too
         assert len({Shards(f).sequence("web_val").identity for f in (shards, back)}) == 1
 
 
@@ -146,12 +146,21 @@ def test_a_user_s_own_token_folder_is_left_as_it_was(shards, tmp_path, names):
 
 def test_an_export_never_replaces_the_files_that_it_reads(shards, tmp_path):
     export_shards(shards, tmp_path / "out", format="memmap")
-    import_tokens(tmp_path / "out", tmp_path / "back")
+    import_tokens(tmp_path / "out/train.bin", tmp_path / "back")
     with pytest.raises(LmprepError, match="reads its tokens from"):
         export_shards(tmp_path / "back", tmp_path / "out", format="llmc")
     with pytest.raises(LmprepError, match="no document index"):
         export_shards(tmp_path / "back", tmp_path / "other", format="megatron")
-    assert all_tokens(tmp_path / "back") == all_tokens(shards)
+    trained = {name: ids for name, ids in all_tokens(shards).items() if name[1] == "train"}
+    assert all_tokens(tmp_path / "back") == trained
+
+
+def test_an_end_token_that_text_can_hold_marks_no_documents(tmp_path):
+    tokenizer = word_tokenizer(tmp_path / "tokenizer.json", 9)
+    shards = make_shards(tmp_path / "s", {"a": ["w1 w2 w3"]}, tokenizer=tokenizer, eod="w2")
+    export_shards(shards, tmp_path / "out", format="memmap")
+    import_tokens(tmp_path / "out", tmp_path / "back")
+    assert Shards(tmp_path / "back").sequence("a").documents is None
 
 
 def test_damage_does_not_pass_through(tmp_path):
