@@ -45,7 +45,7 @@ def dictionary(share: Path) -> Iterator[Document]:
 
 
 def maths(share: Path) -> Iterator[Document]:
-    """One node of the Maxima manual to a document."""
+    """One Info node to a document: Maxima's manual, and Python's, which is six times its size."""
     return (node for manual in texts(share, "info/*.info*") for node in manual.split("\x1f"))
 
 
@@ -87,7 +87,7 @@ def code(share: Path) -> Iterator[Document]:
 SOURCES: dict[Callable[[Path], Iterator[Document]], list[str]] = {
     manuals: ["python3.11-doc", "linux-doc-6.1"],
     dictionary: ["dict-gcide"],
-    maths: ["maxima-doc"],
+    maths: ["maxima-doc", "python3.11-doc"],
     chinese: ["fortunes-zh", "manpages-zh"],
     translation: ["debian-handbook"],
     code: ["linux-source-6.1"],
