@@ -8,24 +8,27 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import orjson
+import pyarrow as pa
 
 from lmprep.errors import LmprepError
 from lmprep.prep import decoding
 from lmprep.prep.corpus import Settings
 from lmprep.prep.fields import Fault, TextFields, Value, describe, no_such_field
+from lmprep.prep.readers import json_arrow
 from lmprep.prep.readers.base import SAMPLE_RECORDS, Piece, Records, utf8_blocks
 from lmprep.prep.streams import BLOCK_BYTES
 
 MAX_NESTING = 500  # always read; the parsers give up somewhere between this and 1,024 levels
 BLANK = b" \t\r\n\x1a"  # a line of only these is no record; 1A ends some DOS files
 
+_BATCH_BYTES = 2 << 20
 _TOO_DEEP = f"nested deeper than the limit of {MAX_NESTING} levels"
 _SPACE = re.compile(r"[ \t\r\n\x1a\ufeff]*")
 _DECODER = json.JSONDecoder(parse_int=float)  # int() refuses very long numbers
 
 
 class _Parsed(NamedTuple):
-    values: list[Any]
+    values: "list[Any] | pa.Array"  # an array holds the records' texts
     lines: "list[int] | range"  # where each value starts
     size: int
 
@@ -55,17 +58,31 @@ def is_json_lines(head: bytes, *, named_so: bool) -> bool:
     return second.startswith(b"{") and isinstance(_parse_line(second), dict)
 
 
-def _parse_lines(blocks: Iterator[bytes], piece: Piece) -> Iterator[_Parsed]:
+def _gathered(batches: Iterator[list[bytes]]) -> Iterator[tuple[list[bytes], int]]:
+    """Lines and their size, in batches that grow: a caller that stops early has read little."""
+    lines: list[bytes] = []
+    size = given = 0
+    for more in batches:
+        lines += more
+        size += sum(map(len, more))
+        if size >= min(given // 8, _BATCH_BYTES):
+            yield lines, size
+            lines, size, given = [], 0, given + size
+    if lines:
+        yield lines, size
+
+
+def _parse_lines(blocks: Iterator[bytes], piece: Piece, paths: list[str]) -> Iterator[_Parsed]:
     line = piece.first_line
-    for lines in decoding.whole_lines(blocks, piece.shown, line):
+    for lines, size in _gathered(decoding.whole_lines(blocks, piece.shown, line)):
         numbers: list[int] | range = range(line, line + len(lines))
         try:
-            values = list(map(orjson.loads, lines))
+            values = json_arrow.plain_texts(lines, paths) or list(map(orjson.loads, lines))
         except orjson.JSONDecodeError:
             numbers = [n for n, text in zip(numbers, lines, strict=True) if text.strip(BLANK)]
             values = [_parse_line(lines[number - line]) for number in numbers]
         line += len(lines)
-        yield _Parsed(values, numbers, sum(map(len, lines)))
+        yield _Parsed(values, numbers, size)
 
 
 class _Scanner:
@@ -153,18 +170,20 @@ def _parse_document(blocks: Iterator[bytes], piece: Piece) -> Iterator[_Parsed]:
     yield _Parsed(values, lines, scanner.taken - taken)
 
 
-def _parse(piece: Piece, settings: Settings) -> Iterator[_Parsed]:
+def _parse(piece: Piece, settings: Settings, paths: list[str]) -> Iterator[_Parsed]:
+    """Whole records; or, where that is quicker, only their texts at `paths`."""
     blocks = utf8_blocks(piece, settings, by_lines=True)
     head = next(blocks)
-    by_line = piece.span or is_json_lines(head, named_so=piece.file.format == "jsonl")
-    return (_parse_lines if by_line else _parse_document)(chain([head], blocks), piece)
+    if piece.span or is_json_lines(head, named_so=piece.file.format == "jsonl"):
+        return _parse_lines(chain([head], blocks), piece, paths)
+    return _parse_document(chain([head], blocks), piece)
 
 
 def field_names(piece: Piece, settings: Settings) -> list[str] | None:
     """The keys of the first records. Any text fields that were asked for must be among them."""
     values: list[Any] = []
     fields, first_fault = TextFields(settings.text_fields), None
-    for parsed in _parse(piece, settings):
+    for parsed in _parse(piece, settings, []):
         if parsed.values and not values:
             first_fault = _text(parsed.values[0], parsed.lines[0], fields, strings=False)
         values += parsed.values
@@ -206,12 +225,13 @@ def _plain_texts(values: list[Any], paths: list[str]) -> list[Value] | None:
 def read(piece: Piece, settings: Settings) -> Iterator[Records]:
     fields, row = TextFields(settings.text_fields), piece.first_row
     strings = False  # whether the file is a list of bare texts
-    for values, lines, size in _parse(piece, settings):
-        if row == 0 and values and not piece.span:
-            strings = all(isinstance(value, str | None) for value in values) and any(values)
-        texts = _plain_texts(values, fields.paths) or [
-            _text(value, line, fields, strings=strings)
-            for value, line in zip(values, lines, strict=True)
-        ]
-        yield Records(row, texts, size)
+    for values, lines, size in _parse(piece, settings, fields.paths):
+        if isinstance(values, list):
+            if row == 0 and values and not piece.span:
+                strings = all(isinstance(value, str | None) for value in values) and any(values)
+            values = _plain_texts(values, fields.paths) or [
+                _text(value, line, fields, strings=strings)
+                for value, line in zip(values, lines, strict=True)
+            ]
+        yield Records(row, values, size)
         row += len(values)
