@@ -8,10 +8,10 @@ _WORTH_BYTES = 128 << 10  # fewer are cheaper to parse in Python, with other sma
 def plain_texts(lines: list[bytes], paths: list[str]) -> pa.Array | None:
     """Each line's text as large_binary, or None unless every line is beyond doubt.
 
-    That is one valid object, with a string in the one text field. All else, faults included, is
-    left to the parser that takes a line at a time.
+    That is one valid object, with a string in the one top-level text field. All else, faults
+    included, is left to the parser that takes a line at a time.
     """
-    if len(paths) != 1 or sum(map(len, lines)) < _WORTH_BYTES:
+    if len(paths) != 1 or "." in paths[0] or sum(map(len, lines)) < _WORTH_BYTES:
         return None
     # Arrow ignores line ends. But "}\n{" cannot stand inside an object, so if these hold, each
     # line has at least one; and with as many rows as lines, exactly one.
