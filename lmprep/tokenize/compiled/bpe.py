@@ -7,7 +7,7 @@ symbol with the next, so a huge chunk takes n log n steps.
 
 from lmprep.tokenize.compiled.batch import Batch, put_piece
 from lmprep.tokenize.compiled.machine import compiled, inlined, wide
-from lmprep.tokenize.compiled.tables import Tables, character_bytes, piece_at, walk
+from lmprep.tokenize.compiled.tables import Tables, character_bytes, piece_at, send_for_nodes, walk
 
 _NO_MERGE = 2**63 - 1
 
@@ -37,6 +37,7 @@ def _offer(tables: Tables, batch: Batch, start: int, size: int, left: int) -> No
 def merge_chunk(tables: Tables, batch: Batch, start: int, size: int, at: int) -> int:
     """Write the ids of `size` bytes of text from `at` on; return the next place."""
     text, links = batch.text, batch.links
+    send_for_nodes(tables, text, start, start + min(size, 32))
     for index in range(2 * size):
         batch.tree[index] = _NO_MERGE
     left, place = wide(-1), wide(0)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lmprep.tokenize.compiled.machine import MIX, Pointer, inlined, wide
+from lmprep.tokenize.compiled.machine import MIX, Pointer, inlined, prefetch, wide
 
 
 class Tables(NamedTuple):
@@ -31,10 +31,25 @@ def character_bytes(lead: int) -> int:
 
 
 @inlined
+def _home_slot(tables: Tables, key: int) -> int:
+    return key * MIX >> 36 & tables.root - 1
+
+
+@inlined
+def send_for_nodes(tables: Tables, text: Pointer, start: int, stop: int) -> None:
+    """Fetch the first nodes of the walks from each place all at once, guessing no collisions."""
+    for place in range(start, stop):
+        node = tables.root
+        for at in range(place, place + 5):
+            node = _home_slot(tables, node << 8 | text[at])
+            prefetch(tables.trie, 2 * node)
+
+
+@inlined
 def child_slot(tables: Tables, node: int, byte: int) -> int:
     """The slot that holds that child of `node`, or the free one where it would go."""
     key = node << 8 | byte
-    slot = key * MIX >> 36 & tables.root - 1
+    slot = _home_slot(tables, key)
     while tables.trie[2 * slot] != key and tables.trie[2 * slot] != -1:
         slot = slot + 1 & tables.root - 1
     return slot

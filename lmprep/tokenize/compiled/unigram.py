@@ -9,7 +9,7 @@ import numpy as np
 
 from lmprep.tokenize.compiled.batch import Batch, put_piece
 from lmprep.tokenize.compiled.machine import compiled, inlined, load_bytes, wide
-from lmprep.tokenize.compiled.tables import Tables, character_bytes, piece_at, walk
+from lmprep.tokenize.compiled.tables import Tables, character_bytes, piece_at, send_for_nodes, walk
 
 RESET = 100_000  # SentencePiece's score starts again from 0 once it passes this
 _SPACE_MARK = 0x8196E2  # U+2581 in UTF-8
@@ -29,6 +29,7 @@ def _propose(batch: Batch, place: int, stop: int, piece: int, total: np.float32)
 def _search(tables: Tables, batch: Batch, start: int, size: int, score: np.float32) -> float:
     """Fill `best` and `links`; return the size of the lowest score met, infinite after a reset."""
     text, best = batch.text, batch.best
+    send_for_nodes(tables, text, start, start + min(size, 32))
     for index in range(2 * size + 2):
         best[index] = -np.inf
     best[0], place, frontier, lowest = score, wide(0), wide(0), score
