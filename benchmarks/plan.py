@@ -1,4 +1,4 @@
-"""`lmprep plan` on the real shards, and planning at 15 trillion tokens on a made-up manifest."""
+"""`lmprep --help`, `plan` on the real shards, and `plan` on a made-up 15 trillion tokens."""
 
 import json
 import statistics
@@ -59,6 +59,7 @@ def timed(label: str, run: Callable[[], Cost], runs: int, most_seconds: float) -
 
 def main() -> None:
     args = argument_parser(__doc__).parse_args()
+    timed("--help", lambda: lmprep("--help"), args.runs, 0.2)
     large = large_recipe(args.work / "plan-15T")
     timed("plan, 15T tokens", lambda: lmprep("plan", large), args.runs, 2)
     ledger = json.loads(lmprep("plan", large, "--json").stdout)

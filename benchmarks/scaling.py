@@ -27,7 +27,9 @@ def repeated(data: Path, out: Path) -> Path:
 
 
 def main() -> None:
-    args = argument_parser(__doc__).parse_args()
+    parser, model_types = argument_parser(__doc__), ["bpe", "unigram"]
+    parser.add_argument("--model-types", nargs="*", choices=model_types, default=model_types)
+    args = parser.parse_args()
     tokenizer = prepared_tokenizer(args, 32000)
     inputs = {1: args.data, TIMES: repeated(args.data, args.work / "repeated")}
     out = args.work / "scaling"
@@ -46,7 +48,7 @@ def main() -> None:
         report(f"{stage}, growth of time", median_ratio(large, small), "times", at_most=11)
         peak = max(cost.peak_bytes for cost in by_size[TIMES])
         report(f"{stage}, largest process", peak / 1e6, "MB", at_most=1000)
-    for model_type in ("bpe", "unigram"):
+    for model_type in args.model_types:
         cost = lmprep("tokenize", corpus, "-o", out / model_type, "--model-type", model_type)
         report(f"tokenize {model_type}, default sample", cost.seconds, "s")
         report(f"tokenize {model_type}, peak memory", cost.peak_bytes / 1e6, "MB", at_most=4000)
