@@ -12,9 +12,10 @@ from lmprep.errors import LmprepError
 from lmprep.prep import decoding
 from lmprep.prep.corpus import Settings
 from lmprep.prep.fields import Fault, Value
-from lmprep.prep.parts import SCHEMA, text_buffers
+from lmprep.prep.parts import SCHEMA
 from lmprep.prep.readers.base import BinaryFileError, InputFile, Piece, Records
 from lmprep.prep.readers.registry import read_records
+from lmprep.prep.texts import text_sizes
 
 MAX_NOTES = 10
 _BATCH_BYTES = 1 << 20
@@ -154,7 +155,7 @@ class Cleaner:
         pieces, rows = raw.origins()
         binary, faults = _to_binary(raw.values)
         texts, repaired = _repair(binary)
-        lengths = np.diff(text_buffers(texts)[0])
+        lengths = text_sizes(texts)
         if lengths.max() > decoding.MAX_DOCUMENT_BYTES:
             worst = lengths.argmax()
             place = f"{self._pieces[pieces[worst]].shown}, row {rows[worst]},"

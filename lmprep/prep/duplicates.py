@@ -17,7 +17,7 @@ import xxhash
 
 from lmprep.files import hash_json, staged
 from lmprep.prep.corpus import WORK_FOLDER, Part, read_part
-from lmprep.prep.parts import each_text
+from lmprep.prep.texts import each_text
 from lmprep.progress import progress
 from lmprep.tasks import Runner
 

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from lmprep.prep.parts import text_buffers
+from lmprep.prep.texts import text_buffers
 
 SIGNATURE_LENGTH = 120
 
@@ -92,8 +92,7 @@ def _hash_ngrams(
 
 def ngram_hashes(texts: pa.Array, n: int, *, short_too: bool) -> tuple[np.ndarray, np.ndarray]:
     """All the texts' hashes, and where each text's start. `short_too` hashes a short text whole."""
-    bounds, data = text_buffers(texts)
-    view, bounds = np.frombuffer(data, np.uint8), bounds.copy()
+    view, bounds = text_buffers(texts)
     view.flags.writeable = False  # one type, so one compilation
     return _hash_ngrams(view, bounds, _letters(), n, short_too)
 

@@ -1,9 +1,8 @@
 """Writing parts: the held-out split, and Parquet files that are named after their contents."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -14,24 +13,13 @@ import xxhash
 from lmprep.files import STAGING_SUFFIX, hash_file, new_hash, staged
 from lmprep.manifests import FileRecord
 from lmprep.prep.corpus import Part, Split
+from lmprep.prep.texts import each_text, text_sizes
 
 SCHEMA = pa.schema([("text", pa.large_string()), ("file", pa.string()), ("row", pa.int64())])
 ROW_GROUP_BYTES = 4 << 20
 PART_ROW_GROUPS = 24
 _DOCUMENT_OVERHEAD = 256  # bytes added to each text, so that a part's documents are bounded too
 _PART_NAME = re.compile(r"\d{5,}-\d{3,}-([0-9a-f]{16})\.parquet")
-
-
-def text_buffers(texts: pa.Array) -> tuple[np.ndarray, memoryview]:
-    """The len + 1 offsets of a large_string array, and the bytes that they index."""
-    _, offsets, data = texts.buffers()
-    bounds = np.frombuffer(offsets, np.int64, len(texts) + 1, texts.offset * 8)
-    return bounds, memoryview(data or b"")
-
-
-def each_text(texts: pa.Array) -> Iterator[memoryview]:
-    bounds, data = text_buffers(texts)
-    return (data[start:stop] for start, stop in pairwise(bounds.tolist()))
 
 
 def split_hashes(texts: pa.Array) -> np.ndarray:
@@ -68,7 +56,7 @@ class _SplitWriter:
         self.parts: list[Part] = []
 
     def add(self, batch: pa.RecordBatch) -> None:
-        sizes = np.diff(text_buffers(batch["text"])[0]) + _DOCUMENT_OVERHEAD
+        sizes = text_sizes(batch["text"]) + _DOCUMENT_OVERHEAD
         while len(sizes):
             totals = self._waiting_bytes + np.cumsum(sizes)
             taken = min(int(np.searchsorted(totals, ROW_GROUP_BYTES)) + 1, len(sizes))

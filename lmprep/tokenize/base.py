@@ -12,6 +12,7 @@ import numpy as np
 from lmprep.errors import LmprepError
 from lmprep.files import hash_json, new_hash, write_atomic
 from lmprep.manifests import FileRecord
+from lmprep.prep.texts import text_buffers
 from lmprep.progress import note
 from lmprep.tokenize.compiled.pieces import Pieces
 from lmprep.tokenize.info import TokenizerInfo, TokenizerKind
@@ -23,17 +24,6 @@ if TYPE_CHECKING:
 
 Ids = Sequence[int] | np.ndarray
 Encoded = tuple[np.ndarray, np.ndarray]  # flat ids, and each document's length
-
-
-def text_buffers(texts: "pa.Array") -> tuple[np.ndarray, np.ndarray]:
-    """The UTF-8 bytes of a string array, and where each text starts and ends in them."""
-    import pyarrow as pa
-
-    if texts.type != pa.large_string():
-        texts = texts.cast(pa.large_string())
-    _, offsets, data = texts.buffers()
-    bounds = np.frombuffer(offsets, np.int64, len(texts) + 1, 8 * texts.offset)
-    return np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]], bounds - bounds[0]
 
 
 class Tokenizer(ABC):

@@ -10,8 +10,8 @@ import numpy as np
 import xxhash
 
 from lmprep.prep.corpus import Part, read_part
+from lmprep.prep.texts import text_buffers
 from lmprep.progress import progress
-from lmprep.tokenize.base import text_buffers
 
 PASSAGE_BYTES = 2048  # the unit drawn, so that one huge document cannot fill the sample
 _SPREAD = 20  # a source's sample is drawn from parts that hold this many times as much text,

@@ -1,0 +1,31 @@
+"""The bytes of an Arrow string array, without a copy. Importing this does not load pyarrow."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+def text_buffers(texts: "pa.Array") -> tuple[np.ndarray, np.ndarray]:
+    """The UTF-8 bytes of a string array, and where each text starts and ends in them."""
+    import pyarrow as pa
+
+    if texts.type != pa.large_string():
+        texts = texts.cast(pa.large_string())
+    _, offsets, data = texts.buffers()
+    bounds = np.frombuffer(offsets, np.int64, len(texts) + 1, 8 * texts.offset)
+    return np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]], bounds - bounds[0]
+
+
+def text_sizes(texts: "pa.Array") -> np.ndarray:
+    return np.diff(text_buffers(texts)[1])
+
+
+def each_text(texts: "pa.Array") -> Iterator[memoryview]:
+    data, bounds = text_buffers(texts)
+    view = data.data
+    return (view[start:stop] for start, stop in pairwise(bounds.tolist()))
