@@ -46,10 +46,6 @@ class TokenSequence(FlatTokens):
         """A hash of the ids and document lengths, whatever files hold them."""
         return identity_of(self._whole_segments)
 
-    @property
-    def has_origins(self) -> bool:
-        return all(segment.origins for segment in self.segments)
-
     @cached_property
     def _whole_segments(self) -> list[Segment]:
         """The segments up to `self.tokens`; one that it cuts is hashed again from the files."""
