@@ -37,7 +37,7 @@ def _offer(tables: Tables, batch: Batch, start: int, size: int, left: int) -> No
 def merge_chunk(tables: Tables, batch: Batch, start: int, size: int, at: int) -> int:
     """Write the ids of `size` bytes of text from `at` on; return the next place."""
     text, links = batch.text, batch.links
-    send_for_nodes(tables, text, start, start + min(size, 32))
+    send_for_nodes(tables, text, start, size)
     for index in range(2 * size):
         batch.tree[index] = _NO_MERGE
     left, place = wide(-1), wide(0)

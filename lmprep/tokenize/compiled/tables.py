@@ -36,9 +36,9 @@ def _home_slot(tables: Tables, key: int) -> int:
 
 
 @inlined
-def send_for_nodes(tables: Tables, text: Pointer, start: int, stop: int) -> None:
+def send_for_nodes(tables: Tables, text: Pointer, start: int, size: int) -> None:
     """Fetch the first nodes of the walks from each place all at once, guessing no collisions."""
-    for place in range(start, stop):
+    for place in range(start, start + min(size, 32)):
         node = tables.root
         for at in range(place, place + 5):
             node = _home_slot(tables, node << 8 | text[at])

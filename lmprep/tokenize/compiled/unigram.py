@@ -29,7 +29,7 @@ def _propose(batch: Batch, place: int, stop: int, piece: int, total: np.float32)
 def _search(tables: Tables, batch: Batch, start: int, size: int, score: np.float32) -> float:
     """Fill `best` and `links`; return the size of the lowest score met, infinite after a reset."""
     text, best = batch.text, batch.best
-    send_for_nodes(tables, text, start, start + min(size, 32))
+    send_for_nodes(tables, text, start, size)
     for index in range(2 * size + 2):
         best[index] = -np.inf
     best[0], place, frontier, lowest = score, wide(0), wide(0), score
