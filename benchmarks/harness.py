@@ -1,6 +1,8 @@
 """What the benchmarks share: flags, inputs, timing in turns, and printing against a target."""
 
 import argparse
+import compileall
+import functools
 import json
 import statistics
 import subprocess
@@ -55,7 +57,14 @@ def measure(*command: object, env: Mapping[str, str] | None = None) -> Cost:
     return Cost(seconds, cpu_seconds, peak_bytes, done.stdout)
 
 
+@functools.cache
+def _compile_bytecode() -> None:
+    """pip did this for the peers. A checkout under PYTHONDONTWRITEBYTECODE never gets any."""
+    compileall.compile_dir(Path(__file__).parents[1] / "lmprep", quiet=1)
+
+
 def lmprep(*arguments: object, python: object = sys.executable) -> Cost:
+    _compile_bytecode()
     return measure(python, "-m", "lmprep", *arguments)
 
 
