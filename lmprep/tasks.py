@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from lmprep.errors import LmprepError, require, suggest
@@ -21,6 +22,7 @@ Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 _QUEUED_PER_WORKER = 16  # enough that one slow task does not leave the other workers idle
+_CGROUP_QUOTAS = [Path("/sys/fs/cgroup/cpu.max"), Path("/sys/fs/cgroup/cpu/cpu.cfs_quota_us")]
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,16 @@ class Runner:
             yield pending.popleft()()
 
 
+def _may_have_quota() -> bool:
+    limits = [path.read_text() for path in _CGROUP_QUOTAS if path.exists()]
+    unlimited = all(limit.startswith(("max", "-1")) for limit in limits)
+    return not unlimited or "LOKY_MAX_CPU_COUNT" in os.environ
+
+
 def usable_cores() -> int:
     """The cores that this process may use, allowing for affinity masks and container limits."""
+    if hasattr(os, "sched_getaffinity") and not _may_have_quota():
+        return len(os.sched_getaffinity(0))  # what loky would say, without the time to import it
     from loky import cpu_count
 
     return int(cpu_count())

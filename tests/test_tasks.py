@@ -1,8 +1,10 @@
 import os
 import sys
 
+import loky
 import pytest
 
+from lmprep import tasks
 from lmprep.errors import LmprepError
 from lmprep.tasks import task_runner
 from lmprep.units import parse_count
@@ -25,3 +27,17 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(LmprepError, match=r'pip install "\.\[ray\]"'), task_runner(1, "ray"):
         pass
+
+
+@pytest.mark.parametrize("limit", [None, "1"])
+def test_the_usable_cores_are_those_that_loky_counts(monkeypatch, limit):
+    if limit:
+        monkeypatch.setenv("LOKY_MAX_CPU_COUNT", limit)
+    assert tasks.usable_cores() == loky.cpu_count()
+
+
+def test_a_container_quota_is_left_to_loky(monkeypatch, tmp_path):
+    (tmp_path / "cpu.max").write_text("150000 100000\n")
+    monkeypatch.setattr(tasks, "_CGROUP_QUOTAS", [tmp_path / "cpu.max"])
+    monkeypatch.setattr(loky, "cpu_count", lambda: 77)
+    assert tasks.usable_cores() == 77
