@@ -4,21 +4,14 @@ import json
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
-
 from lmprep.errors import LmprepError
 from lmprep.files import LOCK_NAME, hash_file, hash_json, write_atomic
+from lmprep.records import Record
 
 MANIFEST_NAME = "manifest.json"
 
 
-class Record(BaseModel):
-    """Frozen plain data that refuses unknown keys."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
-
-
-class FileRecord(Record):
+class FileRecord(Record, frozen=True):
     """A stored file. `path` is relative to the folder of the manifest that lists it."""
 
     path: str
@@ -71,7 +64,7 @@ def no_manifest(folder: Path, command: str = "lmprep") -> LmprepError:
     return LmprepError(f"{folder / MANIFEST_NAME} is missing; name a folder made by {command}")
 
 
-class Manifest(Record):
+class Manifest(Record, frozen=True):
     """The stored form adds `kind`, `format_version` and a `checksum` of all the rest."""
 
     KIND: ClassVar[str]
@@ -84,7 +77,7 @@ class Manifest(Record):
 
     def write(self, folder: Path) -> None:
         stored = {"kind": self.KIND, "format_version": self.VERSION}
-        stored |= self.model_dump(mode="json")
+        stored |= self.checked().plain()
         stored["checksum"] = hash_json(stored)
         write_atomic(folder / MANIFEST_NAME, json.dumps(stored, indent=1) + "\n")
 
@@ -111,6 +104,6 @@ class Manifest(Record):
             )
         del stored["format_version"]
         try:
-            return cls.model_validate(stored)
-        except ValidationError as error:
+            return cls.from_plain(stored)
+        except ValueError as error:
             raise LmprepError(f"cannot read {path}; upgrade lmprep. {error}") from None

@@ -9,17 +9,17 @@ from bisect import bisect_left
 from functools import cached_property
 from typing import Literal
 
+from lmprep.curriculum.checked import Checked
 from lmprep.curriculum.mixing import Mixer
 from lmprep.curriculum.permutation import Shuffles
 from lmprep.errors import LmprepError
-from lmprep.manifests import Record
 
 ORDER_VERSION = 1
 
 Packing = Literal["windows", "documents", "streams"]
 
 
-class Pin(Record):
+class Pin(Checked):
     """A source as it was when it entered the plan.
 
     tokens = available_tokens + edge_tokens + short_tokens + cropped_tokens + tail_tokens
@@ -39,7 +39,7 @@ class Pin(Record):
     since_step: int = 0  # the steps that were done when it entered
 
 
-class Segment(Record):
+class Segment(Checked):
     """A phase, or the part of one between amendments. The mappings hold its weighted sources.
 
     One that an amendment cut short keeps its quotas, since its order depends on them.
@@ -59,12 +59,12 @@ class Segment(Record):
         return sum(self.quotas.values())
 
 
-class Amendment(Record):
+class Amendment(Checked):
     step: int  # the steps that were done
     changes: list[str]
 
 
-class Plan(Record):
+class Plan(Checked):
     order_version: int
     seed: int
     seq_len: int

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, SerializeAsAny, field_validator
 
+from lmprep.curriculum.checked import Checked
 from lmprep.curriculum.families.base import ModelSettings
 from lmprep.curriculum.plans import Packing
 from lmprep.curriculum.training_settings import (
@@ -16,7 +17,6 @@ from lmprep.curriculum.training_settings import (
     ScheduleSettings,
     TrainSettings,
 )
-from lmprep.manifests import Record
 
 BUDGET_KEYS = ("tokens", "steps", "epochs")
 
@@ -30,7 +30,7 @@ def exact(number: float) -> Fraction:
     return Fraction(repr(number))
 
 
-class _Table(Record):
+class _Table(Checked):
     model_config = ConfigDict(allow_inf_nan=False, strict=True)
 
 
@@ -123,7 +123,7 @@ class Phase(_Table):
     )
 
 
-class Recipe(Record):
+class Recipe(Checked):
     """What to train, on which data, in which order."""
 
     seed: Seed = Field(0, description="Decides the data order and the initial weights.")

@@ -17,8 +17,9 @@ from lmprep.curriculum.curriculum import Curriculum
 from lmprep.curriculum.training_settings import ScheduleSettings
 from lmprep.errors import LmprepError, listed
 from lmprep.files import StrPath, new_hash
-from lmprep.manifests import FileRecord, Manifest, Record, folder_kind
+from lmprep.manifests import FileRecord, Manifest, folder_kind
 from lmprep.progress import warn
+from lmprep.records import Record
 
 METRICS_NAME = "metrics.jsonl"
 EVENTS_NAME = "events.jsonl"
@@ -27,7 +28,7 @@ CHECKPOINTS_NAME = "checkpoints"
 HeldOut = dict[str, dict[str, Any]]  # source -> loss, perplexity, bits_per_byte
 
 
-class SchedulePiece(Record):
+class SchedulePiece(Record, frozen=True):
     """The schedule from one change of budget or shape to the next."""
 
     after_step: int
@@ -56,7 +57,7 @@ class GuardState:
     steps_at_loss_scale: int = 0
 
 
-class RunManifest(Manifest):
+class RunManifest(Manifest, frozen=True):
     KIND: ClassVar[str] = "run"
     MADE_BY: ClassVar[str] = "lmprep train"
 
@@ -68,7 +69,7 @@ class RunManifest(Manifest):
         return []  # they change as the run goes on, so checkpoints vouch for them
 
 
-class CheckpointManifest(Manifest):
+class CheckpointManifest(Manifest, frozen=True):
     KIND: ClassVar[str] = "checkpoint"
     MADE_BY: ClassVar[str] = "lmprep train"
 

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 
+from lmprep.curriculum.checked import Checked
 from lmprep.errors import LmprepError
-from lmprep.manifests import Record
 from lmprep.units import parse_count
 
 
@@ -27,7 +27,7 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 OptimizerName = Literal["muon", "adamw", "adafactor", "adam8bit", "layerwise_sgd", "auto"]
 
 
-class _Table(Record):
+class _Table(Checked):
     model_config = ConfigDict(allow_inf_nan=False)
 
     @field_validator("*", mode="before")

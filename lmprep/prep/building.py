@@ -180,7 +180,7 @@ class Builder:
             return
         first = next(read_part(self._out, _group(slots[0]).parts[0], ["text"]))["text"][:1]
         pinned = int(split_hashes(first)[0])
-        self.sources[name] = self.sources[name].model_copy(update={"pinned": pinned})
+        self.sources[name] = self.sources[name].changed(pinned=pinned)
         rewritings = [Rewriting(self._destination(s), _group(s), self._out) for s in slots]
         for slot, group in zip(slots, self._runner.map(Rewriting.run, rewritings), strict=True):
             slot.group = group

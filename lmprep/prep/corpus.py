@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from lmprep.errors import LmprepError, suggest
 from lmprep.files import StrPath
-from lmprep.manifests import FileRecord, Manifest, Record
+from lmprep.manifests import FileRecord, Manifest
 from lmprep.progress import warn
+from lmprep.records import Record
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -26,7 +27,7 @@ REASONS = ("null", "empty", *FAULTS, "too_short", "duplicate", "near_duplicate",
 WORK_FOLDER = ".lmprep-ingest"  # exists only while an ingest is unfinished
 
 
-class Counts(Record):
+class Counts(Record, frozen=True):
     """Records read = kept + dropped. `repaired` counts kept documents that gained a U+FFFD."""
 
     read: int = 0
@@ -44,7 +45,7 @@ class Counts(Record):
         return Counter(self.dropped | {"read": self.read, "repaired": self.repaired})
 
 
-class Part(Record):
+class Part(Record, frozen=True):
     """One Parquet file, of one source and split. It is never empty."""
 
     source: str
@@ -54,7 +55,7 @@ class Part(Record):
     text_bytes: int
 
 
-class Input(Record):
+class Input(Record, frozen=True):
     """An input file. `hash` is of its bytes, or for a URL of the version that the server gives."""
 
     file: str
@@ -63,7 +64,7 @@ class Input(Record):
     hash: str
 
 
-class Group(Record):
+class Group(Record, frozen=True):
     """The unit of work and of reuse: some small inputs, or a byte range of a large one."""
 
     source: str
@@ -79,7 +80,7 @@ class Group(Record):
     parts: list[Part]
 
 
-class Settings(Record):
+class Settings(Record, frozen=True):
     """All that decides which documents a source's inputs give."""
 
     text_fields: list[str] = []  # noqa: RUF012
@@ -92,7 +93,7 @@ class Settings(Record):
     exclude: str | None = None  # a hash of the excluded n-grams
 
 
-class Source(Record):
+class Source(Record, frozen=True, kw_only=True):
     settings: Settings
     asked_fields: list[str] = []  # noqa: RUF012 (--text-field)
     on_error: OnError
@@ -101,7 +102,7 @@ class Source(Record):
     pinned: int | None = None  # the hash of a text that stays in training for good
 
 
-class CorpusManifest(Manifest):
+class CorpusManifest(Manifest, frozen=True):
     KIND = "corpus"
     MADE_BY = "lmprep ingest"
 
@@ -128,7 +129,7 @@ class CorpusManifest(Manifest):
         tallies: dict[str, Counter[str]] = {name: Counter() for name in self.sources}
         for group in self.groups:
             tallies[group.source].update(group.counts.tally())
-        return {name: Counts.of(tally).model_dump() for name, tally in tallies.items()}
+        return {name: Counts.of(tally).plain() for name, tally in tallies.items()}
 
     def stored_files(self) -> list[FileRecord]:
         return [part.file for part in self.parts]

@@ -7,7 +7,6 @@ from typing import Literal
 
 import numpy as np
 import pyarrow as pa
-from pydantic import ValidationError
 
 from lmprep.errors import LmprepError
 from lmprep.files import hash_json, write_atomic
@@ -30,8 +29,8 @@ def destination_of(
 
 def _read_receipt(path: Path, folder: Path) -> Group | None:
     try:
-        group = Group.model_validate_json(path.read_bytes())
-    except (FileNotFoundError, ValidationError):
+        group = Group.from_json(path.read_bytes())
+    except (FileNotFoundError, ValueError):
         return None
     return group if is_intact(group, folder) else None
 
@@ -52,9 +51,7 @@ class Reading:
     def key(self) -> str:
         first = self.pieces[0]
         inputs = [(each.file, each.format, each.hash) for each in self.inputs]
-        return hash_json(
-            [self.source.settings.model_dump(), inputs, first.span, first.file.held_out]
-        )
+        return hash_json([self.source.settings.plain(), inputs, first.span, first.file.held_out])
 
     def would_give(self, group: Group) -> bool:
         """Whether reading again would only make `group` again."""
@@ -85,7 +82,7 @@ class Reading:
         if (done := _read_receipt(receipt, to.folder)) and self.would_give(done):
             return done
         group = self._read(to, work)
-        write_atomic(receipt, group.model_dump_json())
+        write_atomic(receipt, group.to_json())
         return group
 
     def _read(self, to: Destination, work: Path) -> Group:
@@ -130,7 +127,7 @@ class Rewriting:
 
     def run(self) -> Group:
         to = self.destination
-        name = hash_json([self.group.model_dump(), self.drops_key, to.number, to.pinned])
+        name = hash_json([self.group.plain(), self.drops_key, to.number, to.pinned])
         receipt = to.folder / WORK_FOLDER / "receipts" / f"{name}.json"
         if done := _read_receipt(receipt, to.folder):
             return done
@@ -154,6 +151,6 @@ class Rewriting:
 
         batches = (b for part in self.group.parts for b in read_part(self.folder, part, columns))
         parts = write_parts(kept(batches), to)
-        group = self.group.model_copy(update={"parts": parts, "counts": Counts.of(tally)})
-        write_atomic(receipt, group.model_dump_json())
+        group = self.group.changed(parts=parts, counts=Counts.of(tally))
+        write_atomic(receipt, group.to_json())
         return group

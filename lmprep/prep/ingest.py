@@ -83,7 +83,7 @@ def ingest(
             min_chars=min_chars,
             val_fraction=0 if any(file.held_out for file in files.values()) else val_fraction,
             dedup=dedup,
-        )
+        ).checked()
         for name, files in found.files.items()
     }
     sources = {
@@ -175,10 +175,10 @@ def _complete(
     same_request = before and before.asked_fields == source.asked_fields
     if not (fields and same_request and _is_unchanged_url(files[0], old)):
         fields = choose_text_fields(files, source.settings)
-    settings = source.settings.model_copy(update={"text_fields": fields, "exclude": exclude})
+    settings = source.settings.changed(text_fields=fields, exclude=exclude)
     same_split = before and before.settings.val_fraction == settings.val_fraction
     pinned = before.pinned if before and same_split else None
-    return source.model_copy(update={"settings": settings, "pinned": pinned})
+    return source.changed(settings=settings, pinned=pinned)
 
 
 def _unnamed_sources(

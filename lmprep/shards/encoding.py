@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 from lmprep.errors import LmprepError
 from lmprep.files import hash_json, write_atomic
-from lmprep.manifests import Record
 from lmprep.prep.corpus import Part, read_part
+from lmprep.records import Record
 from lmprep.shards.manifest import TOKENIZER_FOLDER, file_name, id_dtype
 from lmprep.shards.origins import Origins
 from lmprep.shards.shard_files import Documents, Shard, write_shards
@@ -127,7 +127,7 @@ class Encoders(ThreadPoolExecutor):
             yield pending.popleft().result()
 
 
-class _Receipt(Record):
+class _Receipt(Record, frozen=True):
     shards: list[Shard]
 
 
@@ -135,7 +135,7 @@ def _finished_shards(task: Task, receipt: Path) -> list[Shard]:
     """What an earlier run made of this task, if all of it is still sound."""
     shards = task.earlier
     if receipt.exists():
-        shards = _Receipt.model_validate_json(receipt.read_bytes()).shards
+        shards = _Receipt.from_json(receipt.read_bytes()).shards
     files = (file for s in shards for file in (s.file, s.segment.index, s.segment.origins))
     return [] if any(file.fault(task.job.out) for file in files if file) else shards
 
@@ -143,7 +143,7 @@ def _finished_shards(task: Task, receipt: Path) -> list[Shard]:
 @lru_cache(maxsize=1)
 def _worker_tokenizer(folder: Path, info_json: str) -> Tokenizer:
     """Kept between a worker's tasks, along with what its encoder has cached."""
-    return open_saved(folder, TokenizerInfo.model_validate_json(info_json))
+    return open_saved(folder, TokenizerInfo.from_json(info_json))
 
 
 def _encode(tokenizer: Tokenizer, bos: bool, batch: "pa.RecordBatch") -> Documents:
@@ -167,11 +167,9 @@ def run_task(
     job, receipt = task.job, task.job.work / f"{task.key}.json"
     if shards := _finished_shards(task, receipt):
         return shards
-    tokenizer = tokenizer or _worker_tokenizer(
-        job.out / TOKENIZER_FOLDER, job.tokenizer.model_dump_json()
-    )
+    tokenizer = tokenizer or _worker_tokenizer(job.out / TOKENIZER_FOLDER, job.tokenizer.to_json())
     documents = _documents(task, tokenizer, encoders)
     dtype = id_dtype(job.tokenizer.vocab_size)
     shards = write_shards(job.out, task.stem, documents, dtype, job.shard_tokens, task.key)
-    write_atomic(receipt, _Receipt(shards=shards).model_dump_json())
+    write_atomic(receipt, _Receipt(shards=shards).to_json())
     return shards

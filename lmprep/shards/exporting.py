@@ -37,7 +37,7 @@ from lmprep.tokenize.info import TokenizerInfo
 LLMC_SHARD_TOKENS = 10**8
 
 
-class TokensManifest(Manifest):
+class TokensManifest(Manifest, frozen=True):
     KIND: ClassVar[str] = "tokens"
     MADE_BY: ClassVar[str] = "lmprep export"
 

@@ -9,9 +9,10 @@ import re
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import Field
+from msgspec import field
 
-from lmprep.manifests import FileRecord, Manifest, Record
+from lmprep.manifests import FileRecord, Manifest
+from lmprep.records import Record
 from lmprep.tokenize.info import TokenizerInfo
 
 SPLITS = ("train", "val")
@@ -26,7 +27,7 @@ def id_dtype(vocab_size: int) -> str:
 def tokenizer_files(tokenizer: TokenizerInfo | None) -> list[FileRecord]:
     """The files of the tokenizer that a folder carries, relative to that folder."""
     return [
-        file.model_copy(update={"path": f"{TOKENIZER_FOLDER}/{file.path}"})
+        file.changed(path=f"{TOKENIZER_FOLDER}/{file.path}")
         for file in (tokenizer.files if tokenizer else [])
     ]
 
@@ -37,7 +38,7 @@ def file_name(source: str) -> str:
     return re.sub(unsafe, lambda match: f"%{ord(match[0]):02X}", source)
 
 
-class TokenFile(FileRecord):
+class TokenFile(FileRecord, frozen=True):
     """A file that holds `tokens` little-endian ids, from byte `offset` on."""
 
     dtype: str
@@ -56,7 +57,7 @@ class Span(NamedTuple):
     stop: int
 
 
-class Segment(Record):
+class Segment(Record, frozen=True):
     """A stretch of a source, in whole documents. For `bin` it is one shard."""
 
     tokens: int
@@ -68,7 +69,7 @@ class Segment(Record):
     arrival: int | None = None  # the place of its inputs in the corpus, for the order of `cat`
 
 
-class SourceSplit(Record):
+class SourceSplit(Record, frozen=True):
     """One flat sequence of tokens. `spans` and `segments` each cover it, in order."""
 
     source: str
@@ -81,7 +82,7 @@ class SourceSplit(Record):
         cls, source: str, split: str, spans: list[Span], segments: list[Segment]
     ) -> "SourceSplit":
         fields = {"source": source, "split": split, "spans": spans, "segments": segments}
-        return cls.model_validate(fields)
+        return cls.from_plain(fields)
 
     @property
     def tokens(self) -> int:
@@ -96,18 +97,18 @@ class SourceSplit(Record):
         return [file for part in self.segments for file in (part.index, part.origins) if file]
 
 
-class ShardsManifest(Manifest):
+class ShardsManifest(Manifest, frozen=True, kw_only=True):
     KIND: ClassVar[str] = "shards"
     MADE_BY: ClassVar[str] = "lmprep shard"
 
     format: Literal["bin", "pt", "imported"]
     vocab_size: int
     tokenizer: TokenizerInfo | None = None  # its files are in TOKENIZER_FOLDER
-    settings: dict[str, Any] = Field(default_factory=dict)
-    counts: dict[str, Any] = Field(default_factory=dict)  # the corpus's, per source
+    settings: dict[str, Any] = field(default_factory=dict)
+    counts: dict[str, Any] = field(default_factory=dict)  # the corpus's, per source
     sequences: list[SourceSplit]
     files: list[TokenFile]
-    other_files: list[FileRecord] = Field(default_factory=list)
+    other_files: list[FileRecord] = field(default_factory=list)
 
     @classmethod
     def read(cls, folder: Path) -> Self:

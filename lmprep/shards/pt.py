@@ -55,7 +55,7 @@ def write_rows(folder: Path, path: str, ids: np.ndarray, stride: int) -> TokenFi
     saved = io.BytesIO()  # a file's name would go into its bytes, and a full disk be obscured
     torch.save(torch.from_numpy(rows.copy()), saved)
     return TokenFile(
-        **dict(write_blocks(folder, path, [saved.getbuffer()])),
+        **write_blocks(folder, path, [saved.getbuffer()]).plain(),
         dtype=ids.dtype.name,
         tokens=len(rows) * stride,
         offset=tensor_offset(saved, rows.nbytes),
@@ -84,7 +84,7 @@ def write_ending(
     _, tail_path, index_path = pt_claims(source, split)
     return (
         TokenFile(
-            **dict(write(tail_path, tail.tobytes())), dtype=tail.dtype.name, tokens=len(tail)
+            **write(tail_path, tail.tobytes()).plain(), dtype=tail.dtype.name, tokens=len(tail)
         ),
         write(index_path, json.dumps(index, indent=1).encode()),
     )

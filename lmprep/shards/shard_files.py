@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from lmprep.files import new_hash, staged
-from lmprep.manifests import FileRecord, Record
+from lmprep.manifests import FileRecord
+from lmprep.records import Record
 from lmprep.shards.identity import extend_digest, format_digest
 from lmprep.shards.manifest import Segment, TokenFile
 from lmprep.shards.megatron import index_blocks
@@ -33,7 +34,7 @@ class Documents:
         )
 
 
-class Shard(Record):
+class Shard(Record, frozen=True):
     file: TokenFile
     segment: Segment
 
@@ -98,7 +99,9 @@ def _write_shard(
         origins=write_blocks(folder, f"{name}.origins", Origins.join(origins).blocks()),
         made_from=made_from,
     )
-    return Shard(file=TokenFile(**dict(file), dtype=dtype, tokens=segment.tokens), segment=segment)
+    return Shard(
+        file=TokenFile(**file.plain(), dtype=dtype, tokens=segment.tokens), segment=segment
+    )
 
 
 def write_shards(

@@ -203,7 +203,7 @@ def _sequences(
     places = {part.file.path: n for n, group in enumerate(corpus.groups) for part in group.parts}
     for name, (files, segments, _) in written.items():
         arrivals = {task.key: places[task.parts[0].file.path] for task in tasks[name]}
-        segments = [s.model_copy(update={"arrival": arrivals[s.made_from or ""]}) for s in segments]
+        segments = [s.changed(arrival=arrivals[s.made_from or ""]) for s in segments]
         yield SourceSplit.of(*name, [Span(file.path, 0, file.tokens) for file in files], segments)
 
 

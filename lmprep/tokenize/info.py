@@ -2,7 +2,8 @@
 
 from typing import Literal
 
-from lmprep.manifests import FileRecord, Record
+from lmprep.manifests import FileRecord
+from lmprep.records import Record
 
 MODEL_NAME = "tokenizer.model"
 JSON_NAME = "tokenizer.json"
@@ -11,7 +12,7 @@ CONFIG_NAME = "tokenizer_config.json"
 TokenizerKind = Literal["sentencepiece", "huggingface", "bytes"]
 
 
-class TokenizerInfo(Record):
+class TokenizerInfo(Record, frozen=True):
     kind: TokenizerKind
     hash: str  # of the kind, the file's content and `eod_id`
     vocab_size: int  # the largest id + 1

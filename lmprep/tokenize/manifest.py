@@ -2,13 +2,14 @@
 
 from typing import Literal
 
-from lmprep.manifests import FileRecord, Manifest, Record
+from lmprep.manifests import FileRecord, Manifest
+from lmprep.records import Record
 from lmprep.tokenize.info import TokenizerInfo
 
 ModelType = Literal["bpe", "unigram"]
 
 
-class TokenizerSettings(Record):
+class TokenizerSettings(Record, frozen=True):
     """The flags as given; None stands for a default that depends on the corpus."""
 
     model_type: ModelType
@@ -17,12 +18,12 @@ class TokenizerSettings(Record):
     special: list[str]
 
 
-class SourceReport(Record):
+class SourceReport(Record, frozen=True):
     sample_bytes: int
     bytes_per_token: float
 
 
-class TokenizerManifest(Manifest):
+class TokenizerManifest(Manifest, frozen=True):
     KIND = "tokenizer"
     MADE_BY = "lmprep tokenize"
 

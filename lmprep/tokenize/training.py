@@ -70,7 +70,7 @@ def train_tokenizer(
         "model_type": settings.model_type,
         "vocab_size": manifest.tokenizer.vocab_size,
         "hash": manifest.tokenizer.hash,
-        "sources": {name: source.model_dump() for name, source in manifest.sources.items()},
+        "sources": {name: source.plain() for name, source in manifest.sources.items()},
     }
 
 
@@ -104,7 +104,7 @@ def _settings(
         )
     return TokenizerSettings(
         model_type=model_type, vocab_size=size, sample_bytes=budget, special=tokens
-    )
+    ).checked()
 
 
 def _refuse_foreign(out: Path, model: bytes | None = None) -> None:

@@ -26,7 +26,7 @@ from lmprep.train.models import gpt_hf, mamba_hf
 TO_HUGGING_FACE: dict[str, Any] = {"gpt": gpt_hf.to_hugging_face, "mamba": mamba_hf.to_hugging_face}
 
 
-class ExportManifest(Manifest):
+class ExportManifest(Manifest, frozen=True):
     KIND: ClassVar[str] = "model"
     MADE_BY: ClassVar[str] = "lmprep export"
 

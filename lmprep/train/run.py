@@ -188,7 +188,7 @@ class Run:
 
         def vouch() -> None:
             path, marks = checkpoint_path(self.folder, step), logs.log_marks(self.folder)
-            CheckpointManifest.read(path).model_copy(update={"logs": marks}).write(path)
+            CheckpointManifest.read(path).changed(logs=marks).write(path)
 
         self.world.on_leader(vouch)
 

@@ -29,12 +29,12 @@ def rehash(folder):
 
     def renewed(value):
         if isinstance(value, dict) and "hash" in value and "path" in value:
-            return value | FileRecord.of(folder, value["path"]).model_dump()
+            return value | FileRecord.of(folder, value["path"]).plain()
         if isinstance(value, dict):
             return {key: renewed(item) for key, item in value.items()}
         return [renewed(item) for item in value] if isinstance(value, list) else value
 
-    ShardsManifest.model_validate(renewed(ShardsManifest.read(folder).model_dump())).write(folder)
+    ShardsManifest.from_plain(renewed(ShardsManifest.read(folder).plain())).write(folder)
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,10 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from lmprep.manifests import Record
+from lmprep.curriculum.checked import Checked
 
 
-class ModelSettings(Record):
+class ModelSettings(Checked):
     """A recipe's resolved `[model]` table. Every family names its sizes `width` and `layers`."""
 
     PRESETS: ClassVar[dict[str, dict[str, Any]]]  # every family has "tiny"
