@@ -1,5 +1,6 @@
 """Atomic writes, content hashes and folder locks."""
 
+import ctypes
 import errno
 import fcntl
 import json
@@ -19,6 +20,7 @@ StrPath = str | os.PathLike[str]
 
 STAGING_SUFFIX = ".lmprep-tmp"
 LOCK_NAME = ".lmprep-lock"
+_sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)  # only Linux has it
 
 
 def new_hash() -> xxhash.xxh3_128:
@@ -51,6 +53,13 @@ def _flush(path: Path) -> None:
         os.close(descriptor)
 
 
+def start_flush(descriptor: int) -> None:
+    """Have the disk begin on what is written so far, so that `publish` has little to wait for."""
+    if _sync_file_range:
+        whole_file, without_waiting = ctypes.c_int64(0), 2
+        _sync_file_range(descriptor, whole_file, whole_file, without_waiting)
+
+
 def _remove(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path, ignore_errors=True)
@@ -59,8 +68,8 @@ def _remove(path: Path) -> None:
 
 
 @contextmanager
-def staged(path: Path) -> Iterator[Path]:
-    """Yield a name at which to write a file or make a folder; it becomes `path` once whole.
+def scratch(path: Path) -> Iterator[Path]:
+    """Yield a name beside `path`. Whatever is left there at the end is removed.
 
     The name is unique, so a retried task and its lost twin never write to one file.
     """
@@ -68,10 +77,6 @@ def staged(path: Path) -> Iterator[Path]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield aside
-        for written in (*aside.rglob("*"), aside):
-            _flush(written)
-        aside.replace(path)
-        _flush(path.parent)
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise LmprepError(
@@ -81,6 +86,22 @@ def staged(path: Path) -> Iterator[Path]:
         raise
     finally:
         _remove(aside)
+
+
+def publish(aside: Path, path: Path) -> None:
+    """Rename, so that after a power cut `path` is either whole or as it was."""
+    for written in (*aside.rglob("*"), aside):
+        _flush(written)
+    aside.replace(path)
+    _flush(path.parent)
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """Yield a name at which to write a file or make a folder; it becomes `path` once whole."""
+    with scratch(path) as aside:
+        yield aside
+        publish(aside, path)
 
 
 def write_atomic(path: Path, content: bytes | str) -> None:

@@ -41,13 +41,21 @@ class _Raw:
         return np.repeat(pieces, lengths), np.arange(lengths.sum()) + np.repeat(shifts, lengths)
 
 
-def _join(values: list[Any]) -> pa.Array:
+def _join(values: list[Any], kind: pa.DataType) -> pa.Array:
     """Twice as fast as `pa.array`, but only for values that are all str or all bytes."""
     encoded = list(map(str.encode, values)) if isinstance(values[0], str) else values
-    data, offsets = b"".join(encoded), np.zeros(len(values) + 1, np.int64)
+    data = b"".join(encoded)
+    offsets = np.zeros(len(values) + 1, np.int32 if kind == pa.string() else np.int64)
     np.cumsum(np.fromiter(map(len, encoded), np.int64, len(values)), out=offsets[1:])
     buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
-    return pa.Array.from_buffers(pa.large_binary(), len(values), buffers)
+    return pa.Array.from_buffers(kind, len(values), buffers)
+
+
+def _from_numpy(values: np.ndarray) -> pa.Array:
+    """`pa.array`, without the time that it takes to import numpy.ma, and pandas if installed."""
+    data = np.packbits(values, bitorder="little") if values.dtype == bool else values
+    kind = pa.from_numpy_dtype(values.dtype)
+    return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(data)])
 
 
 def _to_binary(values: "list[Value] | pa.Array") -> tuple[pa.Array, dict[int, Fault]]:
@@ -55,7 +63,7 @@ def _to_binary(values: "list[Value] | pa.Array") -> tuple[pa.Array, dict[int, Fa
     if isinstance(values, pa.Array):
         return values, {}
     try:
-        return _join(values), {}
+        return _join(values, pa.large_binary()), {}
     except (TypeError, UnicodeEncodeError):
         faults = {n: value for n, value in enumerate(values) if isinstance(value, Fault)}
         plain = [
@@ -103,7 +111,7 @@ class Cleaner:
     ) -> None:
         self._pieces, self._settings, self._skip_faults = pieces, settings, skip_faults
         self._budget, self._is_excluded = budget, is_excluded
-        self._labels = pa.array([piece.file.label for piece in pieces], pa.string())
+        self._labels = _join([piece.file.label for piece in pieces], pa.string())
         self._records = np.zeros(len(pieces), np.int64)
         self._fieldless: Counter[int] = Counter()  # by piece
         self._first_faults: dict[int, Fault] = {}
@@ -182,7 +190,8 @@ class Cleaner:
         files = (
             pa.repeat(self._labels[pieces[0]], len(rows)) if one_file else self._labels.take(pieces)
         )
-        batch = pa.record_batch([texts, files, rows, repaired], [*SCHEMA.names, "repaired"])
+        columns = [texts, files, _from_numpy(rows), _from_numpy(repaired)]
+        batch = pa.record_batch(columns, [*SCHEMA.names, "repaired"])
         return batch if keep.all() else batch.filter(keep)
 
     def _drops(self, texts: pa.Array, lengths: np.ndarray) -> dict[str, np.ndarray]:

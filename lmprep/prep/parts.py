@@ -1,7 +1,9 @@
 """Writing parts: the held-out split, and Parquet files that are named after their contents."""
 
+import os
 import re
 from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from lmprep.files import STAGING_SUFFIX, hash_file, new_hash, staged
+from lmprep.files import STAGING_SUFFIX, hash_file, publish, scratch, start_flush
 from lmprep.manifests import FileRecord
 from lmprep.prep.corpus import Part, Split
 from lmprep.prep.texts import each_text, text_sizes
@@ -45,11 +47,14 @@ class Destination:
         return chosen if self.pinned is None else chosen & (hashes != np.uint64(self.pinned))
 
 
-class _SplitWriter:
+class _SplitWriter(ExitStack):
     """Cuts row groups and parts by size alone, so the bytes don't depend on the batching."""
 
     def __init__(self, destination: Destination, split: Split) -> None:
+        super().__init__()
         self._destination, self._split = destination, split
+        source = re.sub(r"[^\w-]", "_", destination.source)[:40].strip("_") or "source"
+        self._folder = f"{split}/{source}"
         self._waiting: list[pa.RecordBatch] = []
         self._waiting_bytes = 0
         self._writer: pq.ParquetWriter | None = None
@@ -74,10 +79,11 @@ class _SplitWriter:
         return self.parts
 
     def _open_part(self, schema: pa.Schema) -> pq.ParquetWriter:
-        self._sink = pa.BufferOutputStream()
+        self._aside = self.enter_context(scratch(self._destination.folder / self._folder / "part"))
         self._documents = self._text_bytes = 0
         temporary = self._destination.temporary
-        return pq.ParquetWriter(
+        self._sink = self.enter_context(pa.OSFile(os.fsencode(self._aside), "w"))
+        writer = pq.ParquetWriter(
             self._sink,
             schema,
             compression="snappy" if temporary else "zstd",
@@ -86,12 +92,14 @@ class _SplitWriter:
             write_statistics=False,
             write_page_checksum=True,
         )
+        return self.enter_context(writer)
 
     def _write_row_group(self) -> None:
         several = len(self._waiting) > 1
         batch = pa.concat_batches(self._waiting) if several else self._waiting[0]
         self._writer = self._writer or self._open_part(batch.schema)
         self._writer.write_batch(batch)
+        start_flush(self._sink.fileno())
         self._documents += len(batch)
         self._text_bytes += self._waiting_bytes - len(batch) * _DOCUMENT_OVERHEAD
         self._waiting, self._waiting_bytes = [], 0
@@ -102,16 +110,13 @@ class _SplitWriter:
     def _close_part(self, writer: pq.ParquetWriter) -> None:
         writer.close()
         self._writer = None
-        content, digest = self._sink.getvalue(), new_hash()
-        digest.update(content)
-        where = self._destination
-        folder = re.sub(r"[^\w-]", "_", where.source)[:40].strip("_") or "source"
-        name = f"{where.number:05}-{len(self.parts):03}-{digest.hexdigest()[:16]}.parquet"
-        path = f"{self._split}/{folder}/{name}"
-        file = FileRecord(path=path, size=len(content), hash=digest.hexdigest())
+        self._sink.close()
+        where, digest = self._destination, hash_file(self._aside)
+        path = f"{self._folder}/{where.number:05}-{len(self.parts):03}-{digest[:16]}.parquet"
+        file = FileRecord(path=path, size=self._aside.stat().st_size, hash=digest)
         if file.fault(where.folder):
-            with staged(where.folder / path) as aside:
-                aside.write_bytes(content)
+            publish(self._aside, where.folder / path)
+        self.close()
         self.parts.append(
             Part(
                 source=where.source,
@@ -124,22 +129,26 @@ class _SplitWriter:
 
 
 def _select(batch: pa.RecordBatch, chosen: np.ndarray) -> list[pa.RecordBatch]:
-    """The chosen rows: as slices, which copy nothing, unless there would be many."""
+    """The chosen rows: as slices, which copy nothing, unless there would be many.
+
+    A few rows are copied: while they wait for a row group, slices would keep their whole batch.
+    """
     runs = np.flatnonzero(np.diff(chosen, prepend=False, append=False)).reshape(-1, 2).tolist()
     if len(runs) > 32:
         return [batch.filter(chosen)]
-    return [batch.slice(start, stop - start) for start, stop in runs]
+    slices = [batch.slice(start, stop - start) for start, stop in runs]
+    return [pa.concat_batches(slices)] if slices and chosen.mean() < 0.5 else slices
 
 
 def write_parts(batches: Iterable[pa.RecordBatch], destination: Destination) -> list[Part]:
-    train, val = _SplitWriter(destination, "train"), _SplitWriter(destination, "val")
-    for batch in filter(len, batches):
-        batch = batch if destination.temporary else batch.select(SCHEMA.names)
-        held_out = destination.held_out(batch["text"])
-        for writer, chosen in (train, ~held_out), (val, held_out):
-            for run in _select(batch, chosen):
-                writer.add(run)
-    return train.finish() + val.finish()
+    with _SplitWriter(destination, "train") as train, _SplitWriter(destination, "val") as val:
+        for batch in filter(len, batches):
+            batch = batch if destination.temporary else batch.select(SCHEMA.names)
+            held_out = destination.held_out(batch["text"])
+            for writer, chosen in (train, ~held_out), (val, held_out):
+                for run in _select(batch, chosen):
+                    writer.add(run)
+        return train.finish() + val.finish()
 
 
 def remove_unlisted(folder: Path, keep: Iterable[Part], known: Iterable[Part]) -> None:

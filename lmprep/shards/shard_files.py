@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lmprep.files import new_hash, staged
+from lmprep.files import new_hash, staged, start_flush
 from lmprep.manifests import FileRecord
 from lmprep.records import Record
 from lmprep.shards.identity import extend_digest, format_digest
@@ -16,6 +16,7 @@ from lmprep.shards.origins import Origins
 
 DEFAULT_SHARD_TOKENS = 2_000_000_000
 MAX_SHARD_DOCUMENTS = 2_000_000  # a shard's index and origins are held until it is whole
+_FLUSH_BYTES = 2 << 20
 
 
 @dataclass(frozen=True)
@@ -41,11 +42,14 @@ class Shard(Record, frozen=True):
 
 def write_blocks(folder: Path, path: str, blocks: Iterable[bytes | memoryview]) -> FileRecord:
     """Write a file atomically, hashing it on the way."""
-    digest, size = new_hash(), 0
+    digest, size, flushed = new_hash(), 0, 0
     with staged(folder / path) as aside, aside.open("wb") as file:
         for block in blocks:
             digest.update(block)
             size += file.write(block)
+            if size - flushed >= _FLUSH_BYTES:
+                start_flush(file.fileno())
+                flushed = size
     return FileRecord(path=path, size=size, hash=digest.hexdigest())
 
 
