@@ -33,7 +33,10 @@ class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @classmethod
     def from_plain(cls, stored: Any) -> Self:
-        return msgspec.convert(stored, cls, strict=False, dec_hook=_from_plain)
+        try:
+            return msgspec.convert(stored, cls, strict=False, dec_hook=_from_plain)
+        except msgspec.ValidationError as error:  # not a ValueError in msgspec 0.19
+            raise ValueError(str(error)) from None
 
     @classmethod
     def from_json(cls, text: bytes | str) -> Self:
