@@ -1,12 +1,7 @@
 """The compiled encoder against stock SentencePiece."""
 
-import os
 import random
-import shutil
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +11,6 @@ from hypothesis import strategies as st
 from sentencepiece import SentencePieceProcessor
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
-import lmprep
 from lmprep.tokenize.compiled import cache, encoder
 from lmprep.tokenize.sentencepiece_model import SentencePieceTokenizer, compilable
 from tests.tokenize.helpers import AWKWARD, encode_each, made_up_text, stock_model, texts
@@ -193,34 +187,3 @@ def test_other_settings_go_to_the_library_and_say_so_once(settings, reason, caps
     (line,) = capsys.readouterr().err.splitlines()
     assert "sentencepiece library" in line
     assert reason in line
-
-
-def test_an_install_that_cannot_be_written_to(tmp_path):
-    """Files named `__pycache__` stop even root from keeping machine code beside the source."""
-    package = shutil.copytree(
-        Path(lmprep.__file__).parent, tmp_path / "lmprep", ignore=shutil.ignore_patterns("__pyc*")
-    )
-    (package / "tokenize/compiled/__pycache__").touch()
-    (tmp_path / "test.model").write_bytes(stock_model())
-    script = (
-        "import pyarrow; from lmprep.tokenize.loading import load_tokenizer as load;"
-        "print(load('test.model').encode_documents(pyarrow.array(['the']), bos=False)[0].tolist())"
-    )
-
-    def run(home):
-        env = os.environ | {
-            "HOME": str(home),
-            "XDG_CACHE_HOME": str(home),
-            "NUMBA_DEBUG_CACHE": "1",
-        }
-        env.pop("NUMBA_CACHE_DIR", None)
-        done = subprocess.run(
-            [sys.executable, "-c", script], cwd=tmp_path, env=env, capture_output=True, text=True
-        )
-        expected = SentencePieceProcessor(model_proto=stock_model()).encode("the", add_eos=True)
-        assert done.stdout.endswith(f"{expected}\n"), done.stderr
-        return done.stdout + done.stderr
-
-    assert "NUMBA_CACHE_DIR" in run(tmp_path / "test.model" / "no-such-home")
-    assert f"data saved to '{tmp_path / 'home'}" in run(tmp_path / "home")
-    assert "data saved" not in run(tmp_path / "home")

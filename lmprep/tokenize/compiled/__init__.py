@@ -4,6 +4,6 @@ Text is cut at places that no piece can span. It falls into chunks of a few byte
 independently, and real text has about a hundred times fewer distinct chunks than chunks. So each
 is worked out once and cached.
 
-`cuts` finds the chunks, `bpe` and `unigram` encode one, `cache` keeps it, and `encoder` drives
-them. The compiled functions index raw pointers, with no bounds checks.
+`tables`, `cache` and `batch` make the arrays, `kernels` has the loops over them, `native` turns
+those into machine code, and `encoder` puts it all together.
 """

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lmprep.tokenize.compiled.machine import PADDING, inlined
-from lmprep.tokenize.compiled.tables import Tables
+from lmprep.tokenize.compiled.native import PADDING
 
 BLOCK = 1024  # bytes searched for cuts at a time
 
@@ -32,8 +31,6 @@ def _room(count: int, dtype: type) -> np.ndarray:
 def make_batch(data: np.ndarray, bounds: np.ndarray, dtype: np.dtype) -> Batch:
     documents = len(bounds) - 1
     size = int(np.diff(bounds).max()) + 1 + PADDING  # a document may be one chunk
-    data = data.view()
-    data.flags.writeable = False  # so that one compiled version serves every buffer
     return Batch(
         data=data,
         bounds=bounds,
@@ -46,26 +43,3 @@ def make_batch(data: np.ndarray, bounds: np.ndarray, dtype: np.dtype) -> Batch:
         tree=_room(2 * size, np.int64),
         best=_room(2 * size, np.float32),
     )
-
-
-@inlined
-def take_document(tables: Tables, batch: Batch, document: int) -> int:
-    """Copy a document to `text`, with its prefix and a space after it; return its size there."""
-    offset = batch.bounds[document]
-    size = batch.bounds[document + 1] - offset
-    batch.text[0] = batch.text[tables.prefix + size] = 0x20
-    for place in range(size):
-        batch.text[tables.prefix + place] = batch.data[offset + place]
-    return tables.prefix + size if size else 0
-
-
-@inlined
-def put_piece(tables: Tables, batch: Batch, piece: int, start: int, stop: int, at: int) -> int:
-    """Write a piece's id at `at`, or for -1 the ids of its bytes; return the next place."""
-    if piece >= 0:
-        batch.ids[at] = piece
-        return at + 1
-    while start < stop:
-        batch.ids[at] = tables.byte_ids[batch.text[start]]
-        start, at = start + 1, at + 1
-    return at

@@ -7,9 +7,11 @@ path therefore has a `limit`, and is used only while the score is smaller in siz
 
 import numpy as np
 
-from lmprep.tokenize.compiled.batch import Batch, put_piece
-from lmprep.tokenize.compiled.machine import compiled, inlined, load_bytes, wide
-from lmprep.tokenize.compiled.tables import Tables, character_bytes, piece_at, send_for_nodes, walk
+from lmprep.tokenize.compiled.batch import Batch
+from lmprep.tokenize.compiled.kernels.documents import put_piece
+from lmprep.tokenize.compiled.kernels.machine import compiled, inlined, load_bytes, wide
+from lmprep.tokenize.compiled.kernels.trie import character_bytes, piece_at, send_for_nodes, walk
+from lmprep.tokenize.compiled.tables import Tables
 
 RESET = 100_000  # SentencePiece's score starts again from 0 once it passes this
 _SPACE_MARK = 0x8196E2  # U+2581 in UTF-8

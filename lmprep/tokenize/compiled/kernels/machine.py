@@ -1,7 +1,5 @@
 """Numba settings, and the few machine operations that it lacks."""
 
-from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,47 +8,17 @@ from numba import extending, njit, types
 from numba.core import cgutils
 
 Pointer = Any
-PADDING = 16  # spare elements after every text and id buffer, so that whole words can be copied
 MIX = -0x61C8864680B583EB  # 2**64 divided by the golden ratio: multiplying by it is a hash
 
 # Nothing allocates, so reference counting (_nrt) would only cost time.
-_OPTIONS: dict[str, Any] = {"_nrt": False, "no_cfunc_wrapper": True, "error_model": "numpy"}
-_INNER: dict[str, Any] = _OPTIONS | {"no_cpython_wrapper": True}
+OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
+_INNER: dict[str, Any] = OPTIONS | {"no_cfunc_wrapper": True, "no_cpython_wrapper": True}
 inlined: Any = njit(forceinline=True, **_INNER)
 compiled: Any = njit(**_INNER)
 # For large functions with one caller: LLVM would optimise their whole call tree once more.
-pasted: Any = njit(inline="always", **_OPTIONS)
+pasted: Any = njit(inline="always", **_INNER)
 intrinsic: Any = extending.intrinsic
 wide: Any = np.int64  # numba would compile a callee anew for each literal or narrower argument
-
-
-def entry(function: Callable[..., Any]) -> Any:
-    """Callable from Python. The machine code is kept beside the source, or in the user's cache."""
-    try:
-        cached: Any = njit(nogil=True, cache=True, **_OPTIONS)(function)
-    except RuntimeError:  # neither is writable, as `ChunkEncoder` will say
-        return njit(nogil=True, **_OPTIONS)(function)
-    # Before reading its cache, numba imports its whole compiler: a quarter of `shard`'s start-up.
-    # Code that allocates nothing runs without it, so go straight to the reading, if it is there.
-    with suppress(AttributeError):
-        cached._cache.load_overload = cached._cache._load_overload
-    return cached
-
-
-@intrinsic
-def pointers(typing: Any, record: Any) -> Any:
-    """A named tuple with each array replaced by a pointer, which is cheaper to index and pass."""
-    kinds = [types.CPointer(k.dtype) if isinstance(k, types.Array) else k for k in record]
-    result = types.BaseTuple.from_types(kinds, record.instance_class)
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        values = [builder.extract_value(args[0], number) for number in range(len(kinds))]
-        for number, kind in enumerate(record):
-            if isinstance(kind, types.Array):
-                values[number] = context.make_array(kind)(context, builder, values[number]).data
-        return context.make_tuple(builder, result, values)
-
-    return result(record), generate
 
 
 @intrinsic
@@ -85,6 +53,16 @@ def prefetch(typing: Any, pointer: Any, index: Any) -> Any:
         builder.call(function, [address, *flags])
 
     return types.void(pointer, types.int64), generate
+
+
+@intrinsic
+def trailing_zeros(typing: Any, word: Any) -> Any:
+    """Of a word that is not 0."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.cttz(args[0], cgutils.true_bit)
+
+    return types.int64(types.int64), generate
 
 
 @inlined

@@ -7,30 +7,21 @@ Byte-level BPE: between the matches of GPT-2's pattern,
     's|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+
 """
 
-import numpy as np
-
-from lmprep.tokenize.compiled.machine import MIX, Pointer, entry, inlined, load, load_bytes, wide
+from lmprep.tokenize.compiled.kernels.machine import (
+    MIX,
+    Pointer,
+    inlined,
+    load,
+    load_bytes,
+    trailing_zeros,
+    wide,
+)
+from lmprep.tokenize.compiled.kernels.trie import character_bytes
 from lmprep.tokenize.compiled.pieces import LETTER, OTHER, WHITESPACE
-from lmprep.tokenize.compiled.tables import Tables, character_bytes
+from lmprep.tokenize.compiled.tables import CUT, QUOTE, SPACE, Tables
 
-JOIN, CUT, ASK = 0, 1, 2
-_SPACE, _QUOTE = b" '"
 _S, _T, _M, _D = b"stmd"
 _RE, _VE, _LL = (int.from_bytes(ending, "little") for ending in (b"re", b"ve", b"ll"))
-
-
-def byte_pairs(classes: np.ndarray | None) -> np.ndarray:
-    """The table for GPT-2's pattern; or without `classes`, for SentencePiece before any piece."""
-    table = np.full((256, 256), CUT if classes is None else ASK, np.uint8)  # [second, first]
-    if classes is not None:
-        first, second = classes[None, :128], classes[:128, None]
-        plain = table[:128, :128]
-        plain[:] = first != second
-        plain[:, _SPACE] = JOIN
-        plain[(first == WHITESPACE) & (second == WHITESPACE)] = ASK
-        plain[[*b"stmdrvl"], _QUOTE] = ASK
-    table[0x80:0xC0] = JOIN  # inside a character
-    return table.ravel()
 
 
 @inlined
@@ -59,11 +50,11 @@ def _code_point(text: Pointer, at: int) -> int:
     return point
 
 
-@entry
-def unclassified(classes: np.ndarray, text: np.ndarray, found: np.ndarray) -> int:
+@inlined
+def unclassified(classes: Pointer, text: Pointer, size: int, found: Pointer) -> int:
     """List in `found` the code points that have no class yet; return their number."""
     count = 0
-    for at in range(len(text)):
+    for at in range(size):
         if text[at] >= 0xC0:
             found[count] = _code_point(text, at)
             count += classes[found[count]] == 0
@@ -78,13 +69,13 @@ def _pattern_cut(tables: Tables, text: Pointer, at: int) -> int:
     if before == after == WHITESPACE:  # a run gives up its last character to what follows
         following = tables.classes[_code_point(text, at + character_bytes(text[at]))]
         return at if following != WHITESPACE else 0
-    if before == after or text[start] == _SPACE:
+    if before == after or text[start] == SPACE:
         return 0
-    if text[start] != _QUOTE:
+    if text[start] != QUOTE:
         return at
     if start:
         earlier = _previous(text, start)
-        if text[earlier] == _SPACE or tables.classes[_code_point(text, earlier)] == OTHER:
+        if text[earlier] == SPACE or tables.classes[_code_point(text, earlier)] == OTHER:
             return at  # the quote is in the middle of a match
     one, two = text[at], load(text, at) & 0xFFFF
     size = 1 if one in (_S, _T, _M, _D) else 2 if two in (_RE, _VE, _LL) else 0
@@ -94,17 +85,30 @@ def _pattern_cut(tables: Tables, text: Pointer, at: int) -> int:
 
 
 @inlined
+def _verdicts(tables: Tables, text: Pointer, start: int, stop: int) -> int:
+    """Two bits for each of up to 32 places. A branch or a store for each would be slower."""
+    verdicts = 0
+    for offset in range(32):
+        pair = load(text, start + offset - 1) & 0xFFFF
+        verdicts |= wide(tables.byte_pairs[pair]) << 2 * offset
+    return verdicts if stop - start >= 32 else verdicts & ~(-1 << 2 * (stop - start))
+
+
+@inlined
 def find_cuts(tables: Tables, text: Pointer, start: int, stop: int, cuts: Pointer) -> int:
     """List the cuts from `start` to `stop`, and return their number. A space follows the text."""
     count = 0
-    for at in range(start, stop):
-        verdict = wide(tables.byte_pairs[load(text, at - 1) & 0xFFFF])
-        cuts[count] = at
-        if verdict == ASK:
-            if tables.byte_level:
+    for first in range(start, stop, 32):
+        verdicts = _verdicts(tables, text, first, stop)
+        while verdicts:
+            bit = trailing_zeros(verdicts)
+            verdicts &= verdicts - 1
+            cuts[count] = at = first + (bit >> 1)
+            if 1 << (bit & 1) == CUT:
+                count += 1
+            elif tables.byte_level:
                 cuts[count] = _pattern_cut(tables, text, at)
-                verdict = CUT if cuts[count] else JOIN
+                count += cuts[count] != 0
             else:
-                verdict = CUT - tables.joined[pair_hash(text, at)]
-        count += verdict  # no branch: it would be mispredicted at nearly every word
+                count += 1 - tables.joined[pair_hash(text, at)]
     return count

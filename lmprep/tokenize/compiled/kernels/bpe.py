@@ -5,9 +5,11 @@ next two links are the places of its neighbours. `tree` is a tournament among th
 symbol with the next, so a huge chunk takes n log n steps.
 """
 
-from lmprep.tokenize.compiled.batch import Batch, put_piece
-from lmprep.tokenize.compiled.machine import compiled, inlined, wide
-from lmprep.tokenize.compiled.tables import Tables, character_bytes, piece_at, send_for_nodes, walk
+from lmprep.tokenize.compiled.batch import Batch
+from lmprep.tokenize.compiled.kernels.documents import put_piece
+from lmprep.tokenize.compiled.kernels.machine import compiled, inlined, wide
+from lmprep.tokenize.compiled.kernels.trie import character_bytes, piece_at, send_for_nodes, walk
+from lmprep.tokenize.compiled.tables import Tables
 
 _NO_MERGE = 2**63 - 1
 
