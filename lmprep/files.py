@@ -42,7 +42,8 @@ def hash_json(value: Any) -> str:
     return xxhash.xxh3_128_hexdigest(text.encode())
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
+    """Wait until a file's contents, or the names in a folder, would outlast a power cut."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -54,7 +55,7 @@ def _flush(path: Path) -> None:
 
 
 def start_flush(descriptor: int) -> None:
-    """Have the disk begin on what is written so far, so that `publish` has little to wait for."""
+    """Have the disk begin on what is written so far, so that `flush` has little to wait for."""
     if _sync_file_range:
         whole_file, without_waiting = ctypes.c_int64(0), 2
         _sync_file_range(descriptor, whole_file, whole_file, without_waiting)
@@ -88,25 +89,27 @@ def scratch(path: Path) -> Iterator[Path]:
         _remove(aside)
 
 
-def publish(aside: Path, path: Path) -> None:
-    """Rename, so that after a power cut `path` is either whole or as it was."""
-    for written in (*aside.rglob("*"), aside):
-        _flush(written)
-    aside.replace(path)
-    _flush(path.parent)
-
-
 @contextmanager
 def staged(path: Path) -> Iterator[Path]:
     """Yield a name at which to write a file or make a folder; it becomes `path` once whole."""
     with scratch(path) as aside:
         yield aside
-        publish(aside, path)
+        for written in (*aside.rglob("*"), aside):
+            flush(written)
+        aside.replace(path)
+        flush(path.parent)
 
 
 def write_atomic(path: Path, content: bytes | str) -> None:
     with staged(path) as aside:
         aside.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def write_receipt(path: Path, content: str) -> None:
+    """`write_atomic` without waiting for the disk. Take a damaged receipt for a missing one."""
+    with scratch(path) as aside:
+        aside.write_bytes(content.encode())
+        aside.replace(path)
 
 
 @contextmanager

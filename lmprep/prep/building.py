@@ -93,6 +93,8 @@ class Builder:
         return destination_of(self._out, slot.source, source, slot.number, slot.files[0].held_out)
 
     def _read(self, requests: list[_Request], *, reuse: bool = True) -> None:
+        # Large files first, so that the cores finish together. A file's ranges stay in order.
+        requests = sorted(requests, key=lambda request: -request.slot.file_bytes)
         slots = [request.slot for request in requests]
         self._survey.cover(slots)
         readings = (

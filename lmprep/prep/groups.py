@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from lmprep.errors import LmprepError
-from lmprep.files import hash_json, write_atomic
+from lmprep.files import hash_json, write_receipt
 from lmprep.prep.cleaning import Cleaner
 from lmprep.prep.corpus import COLUMNS, FAULTS, WORK_FOLDER, Counts, Group, Input, Source, read_part
 from lmprep.prep.parts import Destination, write_parts
@@ -82,7 +82,7 @@ class Reading:
         if (done := _read_receipt(receipt, to.folder)) and self.would_give(done):
             return done
         group = self._read(to, work)
-        write_atomic(receipt, group.to_json())
+        write_receipt(receipt, group.to_json())
         return group
 
     def _read(self, to: Destination, work: Path) -> Group:
@@ -152,5 +152,5 @@ class Rewriting:
         batches = (b for part in self.group.parts for b in read_part(self.folder, part, columns))
         parts = write_parts(kept(batches), to)
         group = self.group.changed(parts=parts, counts=Counts.of(tally))
-        write_atomic(receipt, group.to_json())
+        write_receipt(receipt, group.to_json())
         return group

@@ -22,7 +22,7 @@ from lmprep.prep.corpus import (
 )
 from lmprep.prep.formats import COLUMNAR
 from lmprep.prep.layout import Slot, lay_out
-from lmprep.prep.parts import remove_unlisted
+from lmprep.prep.parts import flush_names, remove_unlisted
 from lmprep.prep.readers.base import InputFile
 from lmprep.prep.readers.registry import choose_text_fields
 from lmprep.prep.sources import Inputs, find_inputs
@@ -150,6 +150,7 @@ def _update(
     manifest = CorpusManifest(sources=dict(sorted(builder.sources.items())), groups=groups)
     _require_documents(manifest)
     if manifest != old:
+        flush_names(folder, manifest.parts)
         manifest.write(folder)
     remove_unlisted(folder, manifest.parts, old.parts)
     shutil.rmtree(folder / WORK_FOLDER, ignore_errors=True)

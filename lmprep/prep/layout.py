@@ -26,10 +26,12 @@ class Slot:
     is_new: bool = False  # `group` was made by this command
 
     @property
-    def input_bytes(self) -> int:
-        if self.span:
-            return self.span[1] - self.span[0]
+    def file_bytes(self) -> int:
         return sum(file.location.size or 0 for file in self.files)
+
+    @property
+    def input_bytes(self) -> int:
+        return self.span[1] - self.span[0] if self.span else self.file_bytes
 
 
 def _expansion(file: InputFile) -> int:

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from lmprep.files import STAGING_SUFFIX, hash_file, publish, scratch, start_flush
+from lmprep.files import STAGING_SUFFIX, flush, hash_file, scratch, start_flush
 from lmprep.manifests import FileRecord
 from lmprep.prep.corpus import Part, Split
 from lmprep.prep.texts import each_text, text_sizes
@@ -115,7 +115,8 @@ class _SplitWriter(ExitStack):
         path = f"{self._folder}/{where.number:05}-{len(self.parts):03}-{digest[:16]}.parquet"
         file = FileRecord(path=path, size=self._aside.stat().st_size, hash=digest)
         if file.fault(where.folder):
-            publish(self._aside, where.folder / path)
+            flush(self._aside)
+            self._aside.replace(where.folder / path)  # `flush_names` follows
         self.close()
         self.parts.append(
             Part(
@@ -149,6 +150,12 @@ def write_parts(batches: Iterable[pa.RecordBatch], destination: Destination) -> 
                 for run in _select(batch, chosen):
                     writer.add(run)
         return train.finish() + val.finish()
+
+
+def flush_names(folder: Path, parts: Iterable[Part]) -> None:
+    """Once for each folder of parts, before a manifest lists them: tasks need not each wait."""
+    for holder in {(folder / part.file.path).parent for part in parts}:
+        flush(holder)
 
 
 def remove_unlisted(folder: Path, keep: Iterable[Part], known: Iterable[Part]) -> None:

@@ -3,13 +3,14 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lmprep.errors import LmprepError
-from lmprep.files import hash_json, write_atomic
+from lmprep.files import hash_json, write_receipt
 from lmprep.prep.corpus import Part, read_part
 from lmprep.records import Record
 from lmprep.shards.manifest import TOKENIZER_FOLDER, file_name, id_dtype
@@ -134,7 +135,7 @@ class _Receipt(Record, frozen=True):
 def _finished_shards(task: Task, receipt: Path) -> list[Shard]:
     """What an earlier run made of this task, if all of it is still sound."""
     shards = task.earlier
-    if receipt.exists():
+    with suppress(FileNotFoundError, ValueError):
         shards = _Receipt.from_json(receipt.read_bytes()).shards
     files = (file for s in shards for file in (s.file, s.segment.index, s.segment.origins))
     return [] if any(file.fault(task.job.out) for file in files if file) else shards
@@ -171,5 +172,5 @@ def run_task(
     documents = _documents(task, tokenizer, encoders)
     dtype = id_dtype(job.tokenizer.vocab_size)
     shards = write_shards(job.out, task.stem, documents, dtype, job.shard_tokens, task.key)
-    write_atomic(receipt, _Receipt(shards=shards).to_json())
+    write_receipt(receipt, _Receipt(shards=shards).to_json())
     return shards

@@ -275,3 +275,27 @@ def test_a_full_disk_is_explained_and_can_be_resumed(tmp_path, raw, dedup):
     for out in "out", "unbroken":
         finish(raw, "-o", tmp_path / out, "--dedup", dedup)
     assert contents(tmp_path / "out") == contents(tmp_path / "unbroken")
+
+
+def test_receipts_that_a_power_cut_emptied_only_cost_time(tmp_path, raw, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(CorpusManifest, "write", lambda *_: 1 / 0)
+        ingest([raw], tmp_path / "out")
+    receipts = list((tmp_path / "out").rglob("receipts/*.json"))
+    assert receipts
+    for number, receipt in enumerate(receipts):
+        receipt.write_bytes(bytes(number))
+    for out in "out", "unbroken":
+        ingest([raw], tmp_path / out)
+    assert contents(tmp_path / "out") == contents(tmp_path / "unbroken")
+
+
+def test_parts_and_their_names_reach_the_disk_before_the_manifest(tmp_path, raw, monkeypatch):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor).st_ino))
+    ingest([raw], tmp_path / "out")
+    before = synced[: synced.index((tmp_path / "out/manifest.json").stat().st_ino)]
+    parts = [
+        tmp_path / "out" / part.file.path for part in CorpusManifest.read(tmp_path / "out").parts
+    ]
+    assert {path.stat().st_ino for part in parts for path in (part, part.parent)} <= set(before)

@@ -17,6 +17,7 @@ from lmprep.errors import LmprepError
 from lmprep.files import locked
 from lmprep.prep.ingest import ingest
 from lmprep.shards import encoding
+from lmprep.shards.manifest import ShardsManifest
 from lmprep.shards.reader import Shards
 from lmprep.shards.verify import verify_shards
 from lmprep.shards.writing import shard
@@ -305,3 +306,15 @@ def test_a_folder_of_another_kind_is_refused(root, finished):
     with pytest.raises(LmprepError, match="choose another output folder"):
         shard(root / "corpus", other, **BIN)
     assert folder_bytes(other) == before
+
+
+def test_receipts_that_a_power_cut_emptied_only_cost_time(root, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(ShardsManifest, "write", lambda *_: 1 / 0)
+        shard(root / "corpus", root / "out", **BIN)
+    receipts = list((root / "out").glob(f".*/{'?' * 32}.json"))
+    assert receipts
+    for number, receipt in enumerate(receipts):
+        receipt.write_bytes(bytes(number))
+    shard(root / "corpus", root / "out", **BIN)
+    assert folder_bytes(root / "out") == fresh_bytes(root, BIN)
