@@ -15,7 +15,7 @@ import xxhash
 from lmprep.files import STAGING_SUFFIX, flush, hash_file, scratch, start_flush
 from lmprep.manifests import FileRecord
 from lmprep.prep.corpus import Part, Split
-from lmprep.prep.texts import each_text, text_sizes
+from lmprep.prep.texts import each_text, text_buffers, text_sizes
 
 SCHEMA = pa.schema([("text", pa.large_string()), ("file", pa.string()), ("row", pa.int64())])
 ROW_GROUP_BYTES = 4 << 20
@@ -61,19 +61,25 @@ class _SplitWriter(ExitStack):
         self.parts: list[Part] = []
 
     def add(self, batch: pa.RecordBatch) -> None:
-        sizes = text_sizes(batch["text"]) + _DOCUMENT_OVERHEAD
-        while len(sizes):
-            totals = self._waiting_bytes + np.cumsum(sizes)
-            taken = min(int(np.searchsorted(totals, ROW_GROUP_BYTES)) + 1, len(sizes))
+        while len(batch):
+            size = len(text_buffers(batch["text"])[0]) + len(batch) * _DOCUMENT_OVERHEAD
+            taken, room = len(batch), ROW_GROUP_BYTES - self._waiting_bytes
+            if size > room:
+                totals = np.cumsum(text_sizes(batch["text"]) + _DOCUMENT_OVERHEAD)
+                taken = int(np.searchsorted(totals, room)) + 1
+                size = int(totals[taken - 1])
             self._waiting.append(batch.slice(0, taken))
-            self._waiting_bytes = int(totals[taken - 1])
-            batch, sizes = batch.slice(taken), sizes[taken:]
-            if self._waiting_bytes >= ROW_GROUP_BYTES:
+            self._waiting_bytes += size
+            batch = batch.slice(taken)
+            if size >= room:
                 self._write_row_group()
 
-    def finish(self) -> list[Part]:
+    def write_rest(self) -> None:
         if self._waiting:
             self._write_row_group()
+
+    def finish(self) -> list[Part]:
+        self.write_rest()
         if self._writer:
             self._close_part(self._writer)
         return self.parts
@@ -149,6 +155,7 @@ def write_parts(batches: Iterable[pa.RecordBatch], destination: Destination) -> 
             for writer, chosen in (train, ~held_out), (val, held_out):
                 for run in _select(batch, chosen):
                     writer.add(run)
+        val.write_rest()  # so that the disk works on both splits while `train` waits for it
         return train.finish() + val.finish()
 
 

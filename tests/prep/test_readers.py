@@ -276,3 +276,10 @@ def test_rows_count_dropped_records_but_not_blank_lines(tmp_path):
     counts = ingest([path], tmp_path / "out", min_chars=3)["sources"]["a"]
     assert counts["dropped"] == {"null": 1, "too_short": 1}
     assert origins(tmp_path / "out") == [("a/a.jsonl", 0), ("a/a.jsonl", 3)]
+
+
+def test_a_map_inside_a_struct_is_read_by_its_keys(tmp_path):
+    kind = pa.struct([("by_language", pa.map_(pa.string(), pa.string()))])
+    column = pa.array([{"by_language": [("de", "eins"), ("en", "one")]}], kind)
+    content = parquet({"words": column})
+    assert read(tmp_path, "a.parquet", content, text_field="words.by_language.en")[0] == ["one"]

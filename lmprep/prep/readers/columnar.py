@@ -165,11 +165,12 @@ def _as_binary(type: pa.DataType) -> pa.DataType:
 
 
 def _python_records(batch: pa.RecordBatch) -> list[dict[str, Any]]:
+    maps = "lossy" if "map<" in str(batch.schema.types) else None  # "lossy" is six times slower
     try:
-        return list(batch.to_pylist(maps_as_pydicts="lossy"))
+        return list(batch.to_pylist(maps_as_pydicts=maps))
     except UnicodeDecodeError:
         columns = [column.view(_as_binary(column.type)) for column in batch.columns]
-        return list(pa.record_batch(columns, batch.schema.names).to_pylist(maps_as_pydicts="lossy"))
+        return list(pa.record_batch(columns, batch.schema.names).to_pylist(maps_as_pydicts=maps))
 
 
 def _large_binary(column: pa.Array) -> pa.Array:
