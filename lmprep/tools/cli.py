@@ -76,8 +76,9 @@ def cli() -> None:
 def _tune_for_streaming() -> None:
     """Process-wide settings for `ingest` and `shard`, which a library call must not impose."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # they use no BLAS; idle threads would spin
-    # glibc hands each freed buffer of some megabytes back to the system, and the page faults of
-    # the next one cost a tenth of the time.
+    # glibc and Arrow's mimalloc hand freed buffers of some megabytes back to the system, and the
+    # page faults of the next ones cost a tenth of the time.
+    os.environ.setdefault("MIMALLOC_PURGE_DELAY", "10000")  # in milliseconds
     import ctypes
 
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from lmprep.errors import LmprepError
 from lmprep.prep import streams
 from lmprep.prep.ingest import ingest
+from lmprep.prep.readers import columnar
 from lmprep.prep.readers.json_records import MAX_NESTING
 from tests.prep.helpers import A, B, C, jsonl, origins, parquet, read, refusal, texts, write
 
@@ -283,3 +284,12 @@ def test_a_map_inside_a_struct_is_read_by_its_keys(tmp_path):
     column = pa.array([{"by_language": [("de", "eins"), ("en", "one")]}], kind)
     content = parquet({"words": column})
     assert read(tmp_path, "a.parquet", content, text_field="words.by_language.en")[0] == ["one"]
+
+
+@pytest.mark.parametrize("whole_bytes", [0, 1 << 30], ids=["buffered", "at once"])
+def test_parquet_pages_are_checked_however_they_are_read(tmp_path, monkeypatch, whole_bytes):
+    monkeypatch.setattr(columnar, "_WHOLE_GROUP_BYTES", whole_bytes)
+    options = {"compression": "none", "write_page_checksum": True, "row_group_size": 2}
+    content = parquet({"text": ["one", "two", "three"]}, write_statistics=False, **options)
+    assert read(tmp_path, "a.parquet", content)[0] == ["one", "two", "three"]
+    assert "damaged" in refusal(tmp_path, "a.parquet", content.replace(b"three", b"threw"))

@@ -16,6 +16,7 @@ from lmprep.prep.readers.base import Piece, Records
 from lmprep.prep.streams import BLOCK_BYTES, compression_of, read_blocks
 
 _BATCH_BYTES = 4 << 20
+_WHOLE_GROUP_BYTES = 16 << 20
 _MAX_BATCH_ROWS = 16_384
 _STRINGS = (pa.string(), pa.large_string(), pa.string_view())
 _TEXT_TYPES = (*_STRINGS, pa.binary(), pa.large_binary(), pa.binary_view(), pa.null())
@@ -50,6 +51,16 @@ def _open_parquet(file: BinaryIO) -> pq.ParquetFile:
     buffer = BLOCK_BYTES if isinstance(file, pa.OSFile) else _BATCH_BYTES  # few, large requests
     return pq.ParquetFile(
         file, pre_buffer=False, buffer_size=buffer, page_checksum_verification=True
+    )
+
+
+def _unbuffered_if_small(file: BinaryIO, parquet: pq.ParquetFile) -> pq.ParquetFile:
+    """Reading a column chunk at once saves a copy, but holds all of it in memory."""
+    groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
+    if any(group.total_byte_size > _WHOLE_GROUP_BYTES for group in groups):
+        return parquet
+    return pq.ParquetFile(
+        file, metadata=parquet.metadata, pre_buffer=False, page_checksum_verification=True
     )
 
 
@@ -107,6 +118,8 @@ def _parquet_batches(
     if not parquet.schema_arrow.names:
         return
     columns = _columns(piece, parquet.schema_arrow, paths)
+    if isinstance(file, pa.OSFile):
+        parquet = _unbuffered_if_small(file, parquet)
     start, stop = piece.span or (0, float("inf"))
     next_row = 0
     for number in range(parquet.num_row_groups):
