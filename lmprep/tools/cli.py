@@ -88,7 +88,7 @@ def _tune_for_streaming() -> None:
 
 
 def main() -> None:
-    # Importing numba, pyarrow or torch makes many long-lived objects. Scanning them for cycles,
+    # Importing pyarrow or torch makes many long-lived objects. Scanning them for cycles,
     # on the way and again at exit, would be a third of the time of a short command.
     gc.set_threshold(100_000, 20, 20)
     atexit.register(gc.freeze)
