@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -48,20 +49,15 @@ def _opened(piece: Piece) -> Iterator[BinaryIO]:
 
 
 def _open_parquet(file: BinaryIO) -> pq.ParquetFile:
-    buffer = BLOCK_BYTES if isinstance(file, pa.OSFile) else _BATCH_BYTES  # few, large requests
-    return pq.ParquetFile(
-        file, pre_buffer=False, buffer_size=buffer, page_checksum_verification=True
-    )
-
-
-def _unbuffered_if_small(file: BinaryIO, parquet: pq.ParquetFile) -> pq.ParquetFile:
-    """Reading a column chunk at once saves a copy, but holds all of it in memory."""
-    groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
-    if any(group.total_byte_size > _WHOLE_GROUP_BYTES for group in groups):
-        return parquet
-    return pq.ParquetFile(
-        file, metadata=parquet.metadata, pre_buffer=False, page_checksum_verification=True
-    )
+    opened = partial(pq.ParquetFile, file, pre_buffer=False, page_checksum_verification=True)
+    if not isinstance(file, pa.OSFile):
+        return opened(buffer_size=_BATCH_BYTES)  # few, large requests
+    # With no buffer a column chunk is read at once, which saves a copy but holds all of it.
+    whole = opened()
+    groups = map(whole.metadata.row_group, range(whole.num_row_groups))
+    if all(group.total_byte_size <= _WHOLE_GROUP_BYTES for group in groups):
+        return whole
+    return opened(metadata=whole.metadata, buffer_size=BLOCK_BYTES)
 
 
 def _open_arrow(file: BinaryIO) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
@@ -118,8 +114,6 @@ def _parquet_batches(
     if not parquet.schema_arrow.names:
         return
     columns = _columns(piece, parquet.schema_arrow, paths)
-    if isinstance(file, pa.OSFile):
-        parquet = _unbuffered_if_small(file, parquet)
     start, stop = piece.span or (0, float("inf"))
     next_row = 0
     for number in range(parquet.num_row_groups):
