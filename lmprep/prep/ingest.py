@@ -149,8 +149,8 @@ def _update(
         groups = builder.build(old.groups)
     manifest = CorpusManifest(sources=dict(sorted(builder.sources.items())), groups=groups)
     _require_documents(manifest)
+    flush_names(folder, manifest.parts)  # a damaged part may be remade under the same manifest
     if manifest != old:
-        flush_names(folder, manifest.parts)
         manifest.write(folder)
     remove_unlisted(folder, manifest.parts, old.parts)
     shutil.rmtree(folder / WORK_FOLDER, ignore_errors=True)

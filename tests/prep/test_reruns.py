@@ -299,3 +299,13 @@ def test_parts_and_their_names_reach_the_disk_before_the_manifest(tmp_path, raw,
         tmp_path / "out" / part.file.path for part in CorpusManifest.read(tmp_path / "out").parts
     ]
     assert {path.stat().st_ino for part in parts for path in (part, part.parent)} <= set(before)
+
+
+def test_the_name_of_a_remade_part_reaches_the_disk(tmp_path, raw, monkeypatch):
+    ingest([raw], tmp_path / "out")
+    part = tmp_path / "out" / CorpusManifest.read(tmp_path / "out").parts[0].file.path
+    part.unlink()
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor).st_ino))
+    ingest([raw], tmp_path / "out")
+    assert {part.stat().st_ino, part.parent.stat().st_ino} <= set(synced)
