@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from benchmarks.harness import argument_parser, in_turns, median_ratio, prepared_shards, report
-from lmprep.curriculum.addresses import addresses
+from lmprep.curriculum.order.addresses import addresses
 from lmprep.curriculum.stream import BatchStream, open_stream
 
 SHAPES = {(32, 256): 4, (64, 1024): None}  # batch size and length -> the target

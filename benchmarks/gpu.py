@@ -19,11 +19,11 @@ import torch
 
 from benchmarks import gpt2
 from benchmarks.harness import lmprep, report
-from lmprep.curriculum.families.gpt import GptSettings
-from lmprep.curriculum.families.registry import resolve_model
-from lmprep.curriculum.run_folder import StoredRun
+from lmprep.curriculum.accounting.run_folder import StoredRun
 from lmprep.curriculum.stream import open_stream
-from lmprep.train.running import train_model
+from lmprep.models.gpt.settings import GptSettings
+from lmprep.models.registry import resolve_model
+from lmprep.train.training import train_model
 
 # Dense bf16. The first of these that occurs in the device's name counts.
 PEAK_TFLOPS = {

@@ -23,7 +23,7 @@ from benchmarks.harness import (
     report,
 )
 from lmprep.prep.corpus import CorpusManifest, iter_documents
-from lmprep.tasks import usable_cores
+from lmprep.workers import usable_cores
 
 # Both peers write zstd Parquet at level 1, as lmprep does, on one core.
 PYARROW_LOOP = """

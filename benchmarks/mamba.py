@@ -20,8 +20,8 @@ def contender(name: str, size: str) -> None:
     import torch.nn.functional as F
     from mambapy.mamba import Mamba, MambaConfig
 
-    from lmprep.curriculum.families.registry import resolve_model
-    from lmprep.train.models.building import build_model
+    from lmprep.models.building import build_model
+    from lmprep.models.registry import resolve_model
 
     width, layers, rows, positions, steps = SIZES[size]
     torch.manual_seed(0)

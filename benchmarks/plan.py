@@ -7,16 +7,16 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.harness import Cost, argument_parser, lmprep, measure, prepared_shards, report
-from lmprep.curriculum.recipe_file import value_text
-from lmprep.shards.shard_files import DEFAULT_SHARD_TOKENS
+from lmprep.curriculum.recipe.tables import value_text
+from lmprep.shards.write.shard_files import DEFAULT_SHARD_TOKENS
 from tests.shards.helpers import made_up_shards
 
 TOKENS, SOURCES = 15 * 10**12, 200
 
 LAST_BATCH = """
 import sys
-from lmprep.curriculum.addresses import addresses
-from lmprep.curriculum.planning import prepare
+from lmprep.curriculum.order.addresses import addresses
+from lmprep.curriculum.planning.prepare import prepare
 
 curriculum = prepare(sys.argv[1])
 plan = curriculum.plan

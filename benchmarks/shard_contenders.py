@@ -108,7 +108,7 @@ def datatrove(path: str, folder: Path, out: Path) -> None:
 
 
 def lmprep(tokenizer: str, folder: Path, out: Path) -> None:
-    from lmprep.shards.writing import shard
+    from lmprep.shards.write.shard import shard
 
     shard(folder, out, tokenizer=tokenizer)
 

@@ -17,13 +17,13 @@ from unittest import mock
 import torch
 
 from benchmarks.harness import argument_parser, in_turns, median_ratio, prepared_shards, report
-from lmprep.curriculum.planning import prepare
+from lmprep.curriculum.planning.prepare import prepare
 from lmprep.curriculum.stream import Batch, open_stream
 from lmprep.train.checkpoints import new_model
-from lmprep.train.optimizers import Optimizers
+from lmprep.train.devices.world import World
+from lmprep.train.optim.optimizers import Optimizers
 from lmprep.train.run import Run
-from lmprep.train.running import train_model
-from lmprep.train.world import World
+from lmprep.train.training import train_model
 
 WARM_UP_STEPS = 5
 STREAM_STEPS = 2000

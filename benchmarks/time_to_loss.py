@@ -23,13 +23,13 @@ import torch
 
 from benchmarks import gpt2
 from benchmarks.harness import argument_parser, median_ratio, prepared_shards, report
-from lmprep.curriculum.curriculum import Curriculum
-from lmprep.curriculum.held_out import held_out_rows
-from lmprep.curriculum.planning import prepare
-from lmprep.curriculum.run_folder import StoredRun
+from lmprep.curriculum.accounting.run_folder import StoredRun
+from lmprep.curriculum.order.curriculum import Curriculum
+from lmprep.curriculum.order.held_out import held_out_rows
+from lmprep.curriculum.planning.prepare import prepare
 from lmprep.curriculum.stream import open_stream
-from lmprep.files import hash_json, write_atomic
-from lmprep.train.running import train_model
+from lmprep.storage.files import hash_json, write_atomic
+from lmprep.train.training import train_model
 
 SIZES = {
     "small": {"width": 128, "layers": 4, "heads": 4},

@@ -10,46 +10,46 @@ from typing import TYPE_CHECKING, Any
 from lmprep.errors import LmprepError as LmprepError
 
 if TYPE_CHECKING:
-    from lmprep.curriculum.accounts import ledger as ledger
-    from lmprep.curriculum.audit import audit as audit
-    from lmprep.curriculum.planning import plan as plan
-    from lmprep.curriculum.starter import init_recipe as init_recipe
+    from lmprep.curriculum.accounting.audit import audit as audit
+    from lmprep.curriculum.accounting.balance import ledger as ledger
+    from lmprep.curriculum.accounting.trace import trace_document as trace_document
+    from lmprep.curriculum.accounting.trace import trace_step as trace_step
+    from lmprep.curriculum.planning.prepare import plan as plan
+    from lmprep.curriculum.starter.first_recipe import init_recipe as init_recipe
     from lmprep.curriculum.stream import open_stream as open_stream
-    from lmprep.curriculum.trace import trace_document as trace_document
-    from lmprep.curriculum.trace import trace_step as trace_step
     from lmprep.prep.ingest import ingest as ingest
-    from lmprep.shards.exporting import export_shards as export_shards
-    from lmprep.shards.importing import import_tokens as import_tokens
-    from lmprep.shards.writing import shard as shard
+    from lmprep.shards.interchange.exporting import export_shards as export_shards
+    from lmprep.shards.interchange.importing import import_tokens as import_tokens
+    from lmprep.shards.write.shard import shard as shard
     from lmprep.tokenize.training import train_tokenizer as train_tokenizer
     from lmprep.tools.folders import documents as documents
     from lmprep.tools.folders import verify as verify
     from lmprep.tools.pipeline import run as run
     from lmprep.tools.report.page import report as report
-    from lmprep.train.evaluation import evaluate as evaluate
-    from lmprep.train.exporting import export_model as export_model
-    from lmprep.train.running import train_model as train_model
-    from lmprep.train.sampling import sample as sample
+    from lmprep.train.evaluation.held_out_loss import evaluate as evaluate
+    from lmprep.train.evaluation.sampling import sample as sample
+    from lmprep.train.export.exporting import export_model as export_model
+    from lmprep.train.training import train_model as train_model
 
 __version__ = "0.1.0"
 
 _MODULES = {
     "ingest": "prep.ingest",
     "train_tokenizer": "tokenize.training",
-    "shard": "shards.writing",
-    "import_tokens": "shards.importing",
-    "export_shards": "shards.exporting",
-    "init_recipe": "curriculum.starter",
-    "plan": "curriculum.planning",
+    "shard": "shards.write.shard",
+    "import_tokens": "shards.interchange.importing",
+    "export_shards": "shards.interchange.exporting",
+    "init_recipe": "curriculum.starter.first_recipe",
+    "plan": "curriculum.planning.prepare",
     "open_stream": "curriculum.stream",
-    "ledger": "curriculum.accounts",
-    "audit": "curriculum.audit",
-    "trace_step": "curriculum.trace",
-    "trace_document": "curriculum.trace",
-    "train_model": "train.running",
-    "evaluate": "train.evaluation",
-    "sample": "train.sampling",
-    "export_model": "train.exporting",
+    "ledger": "curriculum.accounting.balance",
+    "audit": "curriculum.accounting.audit",
+    "trace_step": "curriculum.accounting.trace",
+    "trace_document": "curriculum.accounting.trace",
+    "train_model": "train.training",
+    "evaluate": "train.evaluation.held_out_loss",
+    "sample": "train.evaluation.sampling",
+    "export_model": "train.export.exporting",
     "documents": "tools.folders",
     "verify": "tools.folders",
     "report": "tools.report.page",

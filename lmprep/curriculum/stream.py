@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from lmprep.curriculum.addresses import (
+from lmprep.curriculum.accounting.ledger import ledger_at
+from lmprep.curriculum.accounting.run_folder import StoredRun
+from lmprep.curriculum.order.addresses import (
     Addresses,
     addresses,
     inputs_and_targets,
@@ -17,13 +19,11 @@ from lmprep.curriculum.addresses import (
     step_ranges,
     step_rows,
 )
-from lmprep.curriculum.curriculum import Curriculum
-from lmprep.curriculum.ledger import ledger_at
-from lmprep.curriculum.planning import prepare
-from lmprep.curriculum.run_folder import StoredRun
+from lmprep.curriculum.order.curriculum import Curriculum
+from lmprep.curriculum.planning.prepare import prepare
 from lmprep.errors import LmprepError
-from lmprep.files import StrPath
 from lmprep.progress import warn
+from lmprep.storage.files import StrPath
 
 
 class Batch(NamedTuple):

@@ -9,14 +9,14 @@ import numpy as np
 import pyarrow as pa
 
 from lmprep.errors import LmprepError
-from lmprep.prep import decoding
 from lmprep.prep.corpus import Settings
-from lmprep.prep.fields import Fault, Value
-from lmprep.prep.parts import SCHEMA
+from lmprep.prep.readers import decoding
 from lmprep.prep.readers.base import BinaryFileError, InputFile, Piece, Records
+from lmprep.prep.readers.fields import Fault, Value
 from lmprep.prep.readers.registry import read_records
 from lmprep.prep.texts import text_sizes
 
+SCHEMA = pa.schema([("text", pa.large_string()), ("file", pa.string()), ("row", pa.int64())])
 MAX_NOTES = 10
 _BATCH_BYTES = 1 << 20
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from lmprep.errors import LmprepError, suggest
-from lmprep.files import StrPath
-from lmprep.manifests import FileRecord, Manifest
 from lmprep.progress import warn
-from lmprep.records import Record
+from lmprep.storage.files import StrPath
+from lmprep.storage.manifests import FileRecord, Manifest
+from lmprep.storage.records import Record
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -6,15 +6,8 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from lmprep.prep.corpus import Format
+from lmprep.storage.streams import COMPRESSIONS
 
-COMPRESSIONS = {
-    "zst": "zstd",
-    "zstd": "zstd",
-    "gz": "gzip",
-    "gzip": "gzip",
-    "bz2": "bzip2",
-    "xz": "xz",
-}
 COLUMNAR = ("parquet", "arrow")
 _RECORD_FORMATS: dict[str, Format] = {
     "parquet": "parquet",

@@ -6,10 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from lmprep.errors import LmprepError, listed
-from lmprep.files import StrPath, locked
-from lmprep.manifests import folder_kind
-from lmprep.prep import options
-from lmprep.prep.building import Builder
 from lmprep.prep.corpus import (
     WORK_FOLDER,
     CorpusManifest,
@@ -21,15 +17,19 @@ from lmprep.prep.corpus import (
     TextMode,
 )
 from lmprep.prep.formats import COLUMNAR
-from lmprep.prep.layout import Slot, lay_out
-from lmprep.prep.parts import flush_names, remove_unlisted
+from lmprep.prep.groups.building import Builder
+from lmprep.prep.groups.layout import Slot, lay_out
+from lmprep.prep.groups.parts import flush_names, remove_unlisted
+from lmprep.prep.groups.survey import identify
+from lmprep.prep.inputs import options
+from lmprep.prep.inputs.sources import Inputs, find_inputs
 from lmprep.prep.readers.base import InputFile
 from lmprep.prep.readers.registry import choose_text_fields
-from lmprep.prep.sources import Inputs, find_inputs
-from lmprep.prep.survey import identify
 from lmprep.progress import note, warn
-from lmprep.tasks import Engine, task_runner, usable_cores
+from lmprep.storage.files import StrPath, locked
+from lmprep.storage.manifests import folder_kind
 from lmprep.units import parse_bytes
+from lmprep.workers import Engine, task_runner, usable_cores
 
 _SHOWN = 12  # lines of each kind of notice
 _WORTH_PROCESSES_BYTES = 16 << 20
@@ -133,7 +133,7 @@ def _update(
     old = CorpusManifest.read(folder, quiet=True) if folder_kind(folder) else empty
     exclude = None
     if found.excluded:
-        from lmprep.prep.exclusion import save_exclusions
+        from lmprep.prep.curation.exclusion import save_exclusions
 
         encoding = next(filter(None, (each.settings.encoding for each in sources.values())), None)
         exclude = save_exclusions(found.excluded, encoding, folder / WORK_FOLDER)

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from itertools import chain, pairwise
 from typing import Any
 
-from lmprep.files import StrPath
 from lmprep.shards.flat import document_batches
 from lmprep.shards.manifest import SPLITS, Segment
 from lmprep.shards.reader import Shards, TokenSequence
+from lmprep.storage.files import StrPath
 from lmprep.tokenize.base import Tokenizer
 
 Document = dict[str, Any]

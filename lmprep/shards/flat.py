@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lmprep.shards.formats.token_files import TokenFileReader
 from lmprep.shards.manifest import TokenFile
-from lmprep.shards.token_files import TokenFileReader
 
 CHUNK_TOKENS = 1 << 22
 

@@ -11,8 +11,8 @@ from itertools import chain
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from lmprep.files import hash_json
 from lmprep.shards.manifest import Segment
+from lmprep.storage.files import hash_json
 
 BLOCK_TOKENS = 1 << 20  # without an index, blocks of this size stand in for documents
 _POINT = 0x9E3779B97F4A7C15

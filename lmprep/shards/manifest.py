@@ -11,8 +11,8 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from msgspec import field
 
-from lmprep.manifests import FileRecord, Manifest
-from lmprep.records import Record
+from lmprep.storage.manifests import FileRecord, Manifest
+from lmprep.storage.records import Record
 from lmprep.tokenize.info import TokenizerInfo
 
 SPLITS = ("train", "val")

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lmprep.errors import LmprepError, suggest
-from lmprep.files import StrPath
 from lmprep.shards.flat import FlatTokens, Piece
+from lmprep.shards.formats.megatron import read_index
+from lmprep.shards.formats.origins import Origins
+from lmprep.shards.formats.token_files import TokenFileReader
 from lmprep.shards.identity import block_bounds, identity_of
 from lmprep.shards.manifest import (
     SPLITS,
@@ -19,10 +21,8 @@ from lmprep.shards.manifest import (
     SourceSplit,
     id_dtype,
 )
-from lmprep.shards.megatron import read_index
-from lmprep.shards.origins import Origins
 from lmprep.shards.scanning import digest_of
-from lmprep.shards.token_files import TokenFileReader
+from lmprep.storage.files import StrPath
 
 if TYPE_CHECKING:
     from lmprep.tokenize.base import Tokenizer

@@ -5,13 +5,13 @@ from pathlib import Path
 import numpy as np
 
 from lmprep.errors import LmprepError
-from lmprep.files import StrPath
-from lmprep.manifests import Manifest
 from lmprep.progress import progress
 from lmprep.shards.manifest import Segment
 from lmprep.shards.reader import Shards, TokenSequence
 from lmprep.shards.scanning import digest_of
-from lmprep.tasks import task_runner
+from lmprep.storage.files import StrPath
+from lmprep.storage.manifests import Manifest
+from lmprep.workers import task_runner
 
 
 def verify_shards(folder: StrPath) -> list[str]:

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lmprep.errors import LmprepError
-from lmprep.files import hash_json, new_hash, write_atomic
-from lmprep.manifests import FileRecord
 from lmprep.prep.texts import text_buffers
 from lmprep.progress import note
+from lmprep.storage.files import hash_json, new_hash, write_atomic
+from lmprep.storage.manifests import FileRecord
 from lmprep.tokenize.compiled.pieces import Pieces
 from lmprep.tokenize.info import TokenizerInfo, TokenizerKind
 

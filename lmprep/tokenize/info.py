@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from lmprep.manifests import FileRecord
-from lmprep.records import Record
+from lmprep.storage.manifests import FileRecord
+from lmprep.storage.records import Record
 
 MODEL_NAME = "tokenizer.model"
 JSON_NAME = "tokenizer.json"

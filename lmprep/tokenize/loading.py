@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from lmprep.errors import LmprepError, require
-from lmprep.files import LOCK_NAME, StrPath
-from lmprep.manifests import MANIFEST_NAME
+from lmprep.storage.files import LOCK_NAME, StrPath
+from lmprep.storage.manifests import MANIFEST_NAME
 from lmprep.tokenize.base import ByteTokenizer, Tokenizer
 from lmprep.tokenize.info import CONFIG_NAME, JSON_NAME, MODEL_NAME, TokenizerInfo
 from lmprep.tokenize.manifest import TokenizerManifest

@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from lmprep.manifests import FileRecord, Manifest
-from lmprep.records import Record
+from lmprep.storage.manifests import FileRecord, Manifest
+from lmprep.storage.records import Record
 from lmprep.tokenize.info import TokenizerInfo
 
 ModelType = Literal["bpe", "unigram"]

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from lmprep.errors import LmprepError
-from lmprep.files import write_atomic
 from lmprep.progress import warn
+from lmprep.storage.files import write_atomic
 from lmprep.tokenize.base import Tokenizer
 from lmprep.tokenize.huggingface import plain_spec, vocabulary_of
 from lmprep.tokenize.info import CONFIG_NAME, JSON_NAME

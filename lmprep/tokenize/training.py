@@ -8,10 +8,10 @@ from typing import Any, get_args
 import pyarrow as pa
 
 from lmprep.errors import LmprepError, suggest
-from lmprep.files import LOCK_NAME, StrPath, hash_json, locked
-from lmprep.manifests import folder_kind
 from lmprep.prep.corpus import CorpusManifest, Part
 from lmprep.progress import note
+from lmprep.storage.files import LOCK_NAME, StrPath, hash_json, locked
+from lmprep.storage.manifests import folder_kind
 from lmprep.tokenize.base import Tokenizer
 from lmprep.tokenize.info import MODEL_NAME
 from lmprep.tokenize.manifest import ModelType, SourceReport, TokenizerManifest, TokenizerSettings

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lmprep.errors import LmprepError
-from lmprep.files import write_atomic
+from lmprep.storage.files import write_atomic
 
 _MODULES = ("*.py", "asyncio/*.py", "email/*.py", "http/*.py", "logging/*.py", "unittest/*.py")
 _SHORTEST_PROSE = 80  # characters

@@ -6,17 +6,17 @@ from pathlib import Path
 from typing import Any, Literal
 
 from lmprep.errors import LmprepError, listed
-from lmprep.files import StrPath
-from lmprep.manifests import MANIFEST_NAME, folder_kind, no_manifest
 from lmprep.shards.verify import file_faults, verify_shards
+from lmprep.storage.files import StrPath
+from lmprep.storage.manifests import MANIFEST_NAME, folder_kind, no_manifest
 
 # The kinds that are checked by their files' hashes alone. Only the one needed is imported.
 _MANIFESTS = {
     "corpus": ("lmprep.prep.corpus", "CorpusManifest"),
     "tokenizer": ("lmprep.tokenize.manifest", "TokenizerManifest"),
-    "tokens": ("lmprep.shards.exporting", "TokensManifest"),
-    "checkpoint": ("lmprep.curriculum.run_folder", "CheckpointManifest"),
-    "model": ("lmprep.train.exporting", "ExportManifest"),
+    "tokens": ("lmprep.shards.interchange.exporting", "TokensManifest"),
+    "checkpoint": ("lmprep.curriculum.accounting.run_folder", "CheckpointManifest"),
+    "model": ("lmprep.train.export.exporting", "ExportManifest"),
 }
 
 
@@ -30,7 +30,7 @@ def _faults(folder: Path, kind: str) -> list[str]:
     if kind == "shards":
         return verify_shards(folder)
     if kind == "run":
-        from lmprep.curriculum.run_folder import StoredRun
+        from lmprep.curriculum.accounting.run_folder import StoredRun
 
         return StoredRun(folder).faults()
     if kind not in _MANIFESTS:

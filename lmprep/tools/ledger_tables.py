@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from lmprep.curriculum.accounts import times_seen, token_balance
-from lmprep.curriculum.curriculum import Curriculum
+from lmprep.curriculum.accounting.balance import times_seen, token_balance
+from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.errors import LmprepError
 from lmprep.progress import warn
 from lmprep.tools.tables import Table

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lmprep.curriculum.starter import init_recipe
+from lmprep.curriculum.starter.first_recipe import init_recipe
 from lmprep.errors import LmprepError
-from lmprep.files import StrPath
-from lmprep.manifests import folder_kind
 from lmprep.prep.ingest import ingest
 from lmprep.progress import note
-from lmprep.shards.writing import shard
+from lmprep.shards.write.shard import shard
+from lmprep.storage.files import StrPath
+from lmprep.storage.manifests import folder_kind
 from lmprep.tokenize.training import train_tokenizer
 from lmprep.units import format_count, parse_count
 
@@ -62,6 +62,6 @@ def run(
         steps = init_recipe(shards, recipe, preset=preset, max_tokens=budget)["steps"]
         note(f"{recipe}: {steps:,} steps")
 
-    from lmprep.train.running import train_model  # only now, so that a bad input fails at once
+    from lmprep.train.training import train_model  # only now, so that a bad input fails at once
 
     return train_model(recipe, run_folder, overrides=overrides)

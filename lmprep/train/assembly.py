@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from lmprep.curriculum.run_folder import (
+from lmprep.curriculum.accounting.run_folder import (
     EVENTS_NAME,
     CheckpointManifest,
     RunManifest,
@@ -13,16 +13,17 @@ from lmprep.curriculum.run_folder import (
     list_checkpoints,
     read_log,
 )
-from lmprep.curriculum.training_settings import OptimizerSettings
+from lmprep.curriculum.recipe.training_settings import OptimizerSettings
 from lmprep.progress import note, warn
-from lmprep.train import checkpoints, logs
+from lmprep.train import checkpoints
+from lmprep.train.devices.parallel import Parallel
+from lmprep.train.devices.world import World
 from lmprep.train.guard import Guard
 from lmprep.train.learner import Learner, seed_torch
-from lmprep.train.optimizers import Optimizers, choose_optimizer, device_bytes
-from lmprep.train.parallel import Parallel
+from lmprep.train.monitor import logs
+from lmprep.train.optim.optimizers import Optimizers, choose_optimizer, device_bytes
 from lmprep.train.run import Run
 from lmprep.train.starting import Start
-from lmprep.train.world import World
 from lmprep.units import format_bytes, format_count
 
 

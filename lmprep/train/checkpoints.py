@@ -10,22 +10,22 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from lmprep.curriculum.curriculum import Curriculum
-from lmprep.curriculum.run_folder import (
+from lmprep.curriculum.accounting.run_folder import (
     CheckpointManifest,
     RunManifest,
     checkpoint_step,
     find_checkpoint,
     list_checkpoints,
 )
-from lmprep.curriculum.training_settings import CheckpointSettings
+from lmprep.curriculum.order.curriculum import Curriculum
+from lmprep.curriculum.recipe.training_settings import CheckpointSettings
 from lmprep.errors import LmprepError
-from lmprep.files import STAGING_SUFFIX, StrPath, staged
-from lmprep.manifests import MANIFEST_NAME, FileRecord
+from lmprep.models.base import LanguageModel
+from lmprep.models.building import build_model
+from lmprep.storage.files import STAGING_SUFFIX, StrPath, staged
+from lmprep.storage.manifests import MANIFEST_NAME, FileRecord
+from lmprep.train.devices.parallel import placed_like, whole
 from lmprep.train.learner import Learner
-from lmprep.train.models.base import LanguageModel
-from lmprep.train.models.building import build_model
-from lmprep.train.parallel import placed_like, whole
 
 MODEL_NAME = "model.safetensors"
 OPTIMIZER_NAME = "optimizer.safetensors"

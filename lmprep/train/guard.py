@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from lmprep.curriculum.run_folder import GuardState
-from lmprep.curriculum.training_settings import GuardSettings
+from lmprep.curriculum.accounting.run_folder import GuardState
+from lmprep.curriculum.recipe.training_settings import GuardSettings
 
 LOSS_HISTORY = 50
 MIN_LOSS_HISTORY = 3

@@ -8,12 +8,12 @@ import torch
 import xxhash
 from torch import Tensor
 
-from lmprep.curriculum.digest import rows_digest
-from lmprep.curriculum.recipe import Recipe
+from lmprep.curriculum.order.digest import rows_digest
+from lmprep.curriculum.recipe.settings import Recipe
 from lmprep.curriculum.stream import Batch
-from lmprep.train.models.base import IGNORE, Output
-from lmprep.train.optimizers import Optimizers
-from lmprep.train.parallel import Parallel, local_part
+from lmprep.models.base import IGNORE, Output
+from lmprep.train.devices.parallel import Parallel, local_part
+from lmprep.train.optim.optimizers import Optimizers
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lmprep.curriculum.curriculum import Curriculum
-from lmprep.curriculum.run_folder import (
+from lmprep.curriculum.accounting.run_folder import (
     CheckpointManifest,
     HeldOut,
     Progress,
@@ -18,16 +17,18 @@ from lmprep.curriculum.run_folder import (
     latest_sound,
     list_checkpoints,
 )
+from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.curriculum.stream import Batch, BatchStream
 from lmprep.errors import LmprepError
-from lmprep.manifests import FileRecord
 from lmprep.progress import note, warn
-from lmprep.train import checkpoints, logs
-from lmprep.train.evaluation import evaluate_model
+from lmprep.storage.manifests import FileRecord
+from lmprep.train import checkpoints
+from lmprep.train.evaluation.held_out_loss import evaluate_model
 from lmprep.train.guard import Apply, Guard, Rollback, Skip
 from lmprep.train.learner import Learner, Outcome, seed_torch
-from lmprep.train.reporting import Reporter
-from lmprep.train.schedules import scale_at
+from lmprep.train.monitor import logs
+from lmprep.train.monitor.reporting import Reporter
+from lmprep.train.optim.schedules import scale_at
 
 
 def _due(step: int, every_steps: int) -> bool:

@@ -4,18 +4,23 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from lmprep.curriculum.curriculum import Curriculum
-from lmprep.curriculum.ledger import ledger_at
-from lmprep.curriculum.run_folder import CheckpointManifest, RunManifest, StoredRun, checkpoint_path
+from lmprep.curriculum.accounting.ledger import ledger_at
+from lmprep.curriculum.accounting.run_folder import (
+    CheckpointManifest,
+    RunManifest,
+    StoredRun,
+    checkpoint_path,
+)
+from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.errors import LmprepError
 from lmprep.progress import note, warn
 from lmprep.train import assembly
+from lmprep.train.devices.memory import memory_advice
+from lmprep.train.devices.world import World
 from lmprep.train.loop import train
-from lmprep.train.memory import memory_advice
-from lmprep.train.reporting import open_reporter
+from lmprep.train.monitor.reporting import open_reporter
 from lmprep.train.starting import Request, Start
 from lmprep.train.stopping import catching_signals
-from lmprep.train.world import World
 
 
 def run_session(

@@ -6,11 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from lmprep.curriculum.amending import recipe_changes, tokenizer_faults
-from lmprep.curriculum.curriculum import Curriculum
-from lmprep.curriculum.planning import prepare, prepare_table
-from lmprep.curriculum.recipe_file import RecipeError, Table, read_table
-from lmprep.curriculum.run_folder import (
+from lmprep.curriculum.accounting.run_folder import (
     CHECKPOINTS_NAME,
     EVENTS_NAME,
     METRICS_NAME,
@@ -21,10 +17,14 @@ from lmprep.curriculum.run_folder import (
     find_checkpoint,
     read_log,
 )
+from lmprep.curriculum.order.curriculum import Curriculum
+from lmprep.curriculum.planning.amending import recipe_changes, tokenizer_faults
+from lmprep.curriculum.planning.prepare import prepare, prepare_table
+from lmprep.curriculum.recipe.tables import RecipeError, Table, read_table
 from lmprep.errors import LmprepError
-from lmprep.manifests import MANIFEST_NAME, no_manifest
 from lmprep.progress import note, warn
-from lmprep.train.schedules import continued_schedule, new_schedule, scale_at
+from lmprep.storage.manifests import MANIFEST_NAME, no_manifest
+from lmprep.train.optim.schedules import continued_schedule, new_schedule, scale_at
 
 LOW_SCALE = 0.05  # of the peak rate: a longer budget that goes on from less will learn little
 

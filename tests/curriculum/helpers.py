@@ -5,9 +5,9 @@ import random
 import string
 from pathlib import Path
 
-from lmprep.curriculum.curriculum import Curriculum
-from lmprep.curriculum.planning import prepare
-from lmprep.curriculum.recipe_file import key_text, merged, value_text
+from lmprep.curriculum.order.curriculum import Curriculum
+from lmprep.curriculum.planning.prepare import prepare
+from lmprep.curriculum.recipe.tables import key_text, merged, value_text
 
 
 def texts(count, seed, longest=30):

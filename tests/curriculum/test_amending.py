@@ -2,10 +2,10 @@ import shutil
 
 import pytest
 
-from lmprep.curriculum import planning
-from lmprep.curriculum.curriculum import Curriculum
-from lmprep.curriculum.ledger import ledger_at
-from lmprep.curriculum.recipe_file import RecipeError
+from lmprep.curriculum.accounting.ledger import ledger_at
+from lmprep.curriculum.order.curriculum import Curriculum
+from lmprep.curriculum.planning import prepare as planning
+from lmprep.curriculum.recipe.tables import RecipeError
 from lmprep.curriculum.stream import BatchStream
 from lmprep.errors import LmprepError
 from tests.curriculum.helpers import TRAIN, planned, reloaded, texts, write_recipe

@@ -5,8 +5,8 @@ import json
 import pytest
 
 import lmprep
-from lmprep.curriculum import audit as audit_module
-from lmprep.curriculum.permutation import Shuffles
+from lmprep.curriculum.accounting import audit as audit_module
+from lmprep.curriculum.order.permutation import Shuffles
 from lmprep.curriculum.stream import BatchStream
 from tests.shards.helpers import flip_byte
 from tests.train import own_model

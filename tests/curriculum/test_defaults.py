@@ -4,10 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lmprep.curriculum.defaults import training_defaults
-from lmprep.curriculum.families.gpt import GptSettings
-from lmprep.curriculum.families.registry import FAMILIES, resolve_model
-from lmprep.curriculum.training_settings import OptimizerName, OptimizerSettings, ScheduleSettings
+from lmprep.curriculum.recipe.defaults import training_defaults
+from lmprep.curriculum.recipe.training_settings import (
+    OptimizerName,
+    OptimizerSettings,
+    ScheduleSettings,
+)
+from lmprep.models.gpt.settings import GptSettings
+from lmprep.models.registry import FAMILIES, resolve_model
 
 
 def defaults(table, name=None, steps=100, batch_tokens=2048):

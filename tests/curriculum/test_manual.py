@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 from jsonschema import Draft202012Validator
 
-from lmprep.curriculum.planning import plan
-from lmprep.curriculum.presets.registry import PRESETS
-from lmprep.curriculum.recipe_file import value_text
-from lmprep.curriculum.starter import init_recipe
+from lmprep.curriculum.planning.prepare import plan
+from lmprep.curriculum.recipe.tables import value_text
+from lmprep.curriculum.starter.first_recipe import init_recipe
+from lmprep.curriculum.starter.presets.registry import PRESETS
 from tests.curriculum.helpers import write_recipe
 from tests.shards.helpers import made_up_shards
 

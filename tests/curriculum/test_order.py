@@ -11,10 +11,15 @@ import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lmprep.curriculum.addresses import addresses, inputs_and_targets, read_rows, steps_that_drew
-from lmprep.curriculum.digest import rows_digest
-from lmprep.curriculum.mixing import Mixer
-from lmprep.curriculum.permutation import Shuffles
+from lmprep.curriculum.order.addresses import (
+    addresses,
+    inputs_and_targets,
+    read_rows,
+    steps_that_drew,
+)
+from lmprep.curriculum.order.digest import rows_digest
+from lmprep.curriculum.order.mixing import Mixer
+from lmprep.curriculum.order.permutation import Shuffles
 from tests.curriculum.helpers import planned
 from tests.shards.helpers import made_up_shards
 

@@ -9,13 +9,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lmprep.curriculum.held_out import held_out_rows
-from lmprep.curriculum.planning import plan, prepare
-from lmprep.curriculum.quotas import fill
-from lmprep.curriculum.recipe_file import RecipeError
+from lmprep.curriculum.order.held_out import held_out_rows
+from lmprep.curriculum.planning.prepare import plan, prepare
+from lmprep.curriculum.planning.quotas import fill
+from lmprep.curriculum.recipe.tables import RecipeError
 from lmprep.curriculum.stream import open_stream
 from lmprep.errors import LmprepError
-from lmprep.shards.importing import import_tokens
+from lmprep.shards.interchange.importing import import_tokens
 from tests.curriculum.helpers import TRAIN, VAL, planned, write_recipe
 from tests.shards.helpers import byte_ids, made_up_shards, make_shards
 

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lmprep.curriculum.held_out import held_out_rows
-from lmprep.curriculum.planning import plan, prepare
-from lmprep.curriculum.presets.registry import PRESETS
-from lmprep.curriculum.starter import init_recipe
+from lmprep.curriculum.order.held_out import held_out_rows
+from lmprep.curriculum.planning.prepare import plan, prepare
+from lmprep.curriculum.starter.first_recipe import init_recipe
+from lmprep.curriculum.starter.presets.registry import PRESETS
 from lmprep.errors import LmprepError
 from tests.curriculum.helpers import texts
 from tests.shards.helpers import made_up_shards, make_shards

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from lmprep.curriculum import addresses
-from lmprep.curriculum.planning import plan
+from lmprep.curriculum.order import addresses
+from lmprep.curriculum.planning.prepare import plan
 from lmprep.curriculum.stream import open_stream
 from lmprep.errors import LmprepError
 from tests.curriculum.helpers import TRAIN, VAL, write_recipe
@@ -80,7 +80,7 @@ def test_crops_follow_their_weights(tmp_path):
 
 
 def test_the_ledger_of_many_documents_in_any_order_of_asking(small_shards, tmp_path, monkeypatch):
-    monkeypatch.setattr("lmprep.curriculum.documents._BLOCK", 7)
+    monkeypatch.setattr("lmprep.curriculum.order.packings.documents._BLOCK", 7)
     data = {"packing": "documents", "seq_len": 20}
     stream = open_stream(write_recipe(tmp_path, small_shards, data=data, train={"epochs": 2}))
     totals = np.cumsum([0, *(int((batch.target_ids >= 0).sum()) for batch in stream)])

@@ -10,10 +10,10 @@ import pytest
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
-from lmprep.curriculum.addresses import steps_that_drew
-from lmprep.curriculum.ledger import ledger_at
-from lmprep.curriculum.planning import prepare
-from lmprep.curriculum.recipe_file import RecipeError
+from lmprep.curriculum.accounting.ledger import ledger_at
+from lmprep.curriculum.order.addresses import steps_that_drew
+from lmprep.curriculum.planning.prepare import prepare
+from lmprep.curriculum.recipe.tables import RecipeError
 from lmprep.curriculum.stream import BatchStream
 from tests.curriculum.helpers import LATER, TRAIN, VAL, reloaded, write_recipe
 

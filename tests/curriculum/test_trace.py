@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 import pytest
 
 import lmprep
-from lmprep.curriculum.accounts import times_seen, token_balance
-from lmprep.curriculum.addresses import addresses
+from lmprep.curriculum.accounting.balance import times_seen, token_balance
+from lmprep.curriculum.order.addresses import addresses
 from tests.shards.helpers import make_shards, write_jsonl
 from tests.train import own_model
 from tests.train.helpers import train, write_recipe

@@ -1,6 +1,8 @@
 import pytest
 
-from lmprep.prep import duplicates, ingest, layout, parts
+from lmprep.prep import ingest
+from lmprep.prep.curation import duplicates
+from lmprep.prep.groups import layout, parts
 
 
 @pytest.fixture

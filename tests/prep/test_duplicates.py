@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lmprep.prep.curation.ngrams import minhashes, ngram_hashes
 from lmprep.prep.ingest import ingest
-from lmprep.prep.ngrams import minhashes, ngram_hashes
 from tests.prep.helpers import contents, jsonl, origins, prose, read, texts, write
 
 
@@ -62,8 +62,8 @@ def test_stored_copies_win_and_a_change_brings_later_ones_back(tmp_path, dedup):
     ids=["latin", "chinese characters", "chinese words"],
 )
 def test_near_finds_planted_copies_and_spares_the_rest(tmp_path, monkeypatch, vocabulary, space):
-    monkeypatch.setattr("lmprep.prep.duplicates.KEYS_PER_TASK", 9000)
-    monkeypatch.setattr("lmprep.prep.layout.GROUP_BYTES", 500_000)
+    monkeypatch.setattr("lmprep.prep.curation.duplicates.KEYS_PER_TASK", 9000)
+    monkeypatch.setattr("lmprep.prep.groups.layout.GROUP_BYTES", 500_000)
     rng, zipf = random.Random(0), [1 / rank for rank in range(1, 3001)]
     footer = rng.choices(vocabulary, k=40)
     originals = [rng.choices(vocabulary, zipf, k=160) + footer for _ in range(2000)]

@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lmprep.errors import LmprepError
-from lmprep.prep import streams
 from lmprep.prep.ingest import ingest
 from lmprep.prep.readers import columnar
 from lmprep.prep.readers.json_records import MAX_NESTING
+from lmprep.storage import streams
 from tests.prep.helpers import A, B, C, jsonl, origins, parquet, read, refusal, texts, write
 
 BOM = b"\xef\xbb\xbf"

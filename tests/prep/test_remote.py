@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import pytest
 
 from lmprep.errors import LmprepError
-from lmprep.prep import remote
 from lmprep.prep.corpus import CorpusManifest, iter_documents
 from lmprep.prep.ingest import ingest
+from lmprep.storage import remote
 from tests.prep.helpers import A, B, contents, jsonl, parquet, prose, texts, write
 from tests.prep.servers import http_server, s3_server
 
@@ -148,7 +148,7 @@ def test_max_bytes_reads_only_what_it_needs(tmp_path, store, name):
 def test_a_large_parquet_file_is_shared_out_and_its_other_columns_stay_unread(
     tmp_path, store, monkeypatch
 ):
-    monkeypatch.setattr("lmprep.prep.layout.GROUP_BYTES", 4_000_000)
+    monkeypatch.setattr("lmprep.prep.groups.layout.GROUP_BYTES", 4_000_000)
     content = parquet({"page": noise(80, 50_000), "text": noise(80, 2000)}, row_group_size=20)
     store.put("a.parquet", content)
     assert_same_as_local(tmp_path, store)

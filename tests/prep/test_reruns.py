@@ -14,10 +14,10 @@ import time
 import pytest
 
 from lmprep.errors import LmprepError
-from lmprep.files import locked
-from lmprep.prep import groups
 from lmprep.prep.corpus import CorpusManifest
+from lmprep.prep.groups import tasks as groups
 from lmprep.prep.ingest import ingest
+from lmprep.storage.files import locked
 from tests.prep.helpers import A, B, C, contents, jsonl, origins, parquet, prose, texts, write
 
 pytestmark = pytest.mark.usefixtures("small_groups")
@@ -204,7 +204,8 @@ def test_max_bytes_when_later_files_yield_far_more_text(tmp_path):
 # The command with small groups. Its first argument says whether to use worker processes.
 SCRIPT = """
 import sys
-from lmprep.prep import ingest, layout
+from lmprep.prep import ingest
+from lmprep.prep.groups import layout
 from lmprep.tools.cli import main
 layout.GROUP_BYTES, ingest._WORTH_PROCESSES_BYTES = 12_000, 0 if sys.argv.pop(1) == "1" else 1 << 40
 print(flush=True)
@@ -242,7 +243,7 @@ def test_worker_processes_give_the_same_bytes(tmp_path, raw):
 @pytest.mark.parametrize("dedup", ["none", "exact"])
 def test_kills_at_random_moments_end_in_the_same_bytes(tmp_path, raw, monkeypatch, dedup):
     monkeypatch.undo()
-    monkeypatch.setattr("lmprep.prep.layout.GROUP_BYTES", 12_000)
+    monkeypatch.setattr("lmprep.prep.groups.layout.GROUP_BYTES", 12_000)
     options = {"dedup": dedup, "val_fraction": 0.2}
     ingest([raw], tmp_path / "unbroken", **options)
     expected, rng, unfinished = contents(tmp_path / "unbroken"), random.Random(0), 0

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pytest
 import zstandard
 
-from lmprep.prep import decoding
 from lmprep.prep.ingest import ingest
+from lmprep.prep.readers import decoding
 from tests.prep.helpers import A, B, C, jsonl, parquet, prose, read, refusal, write
 
 ABC = ["alpha", "beta", "gamma"]

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from lmprep.files import LOCK_NAME
-from lmprep.manifests import FileRecord
 from lmprep.prep.ingest import ingest
 from lmprep.shards.manifest import Segment, ShardsManifest, SourceSplit, Span, TokenFile
 from lmprep.shards.reader import Shards
-from lmprep.shards.writing import shard
+from lmprep.shards.write.shard import shard
+from lmprep.storage.files import LOCK_NAME
+from lmprep.storage.manifests import FileRecord
 from lmprep.tokenize.base import ByteTokenizer
 
 

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from lmprep.errors import LmprepError
-from lmprep.files import LOCK_NAME
-from lmprep.shards import exporting
-from lmprep.shards.exporting import FORMATS, export_shards
-from lmprep.shards.importing import import_tokens
+from lmprep.shards.interchange import exporting
+from lmprep.shards.interchange.exporting import FORMATS, export_shards
+from lmprep.shards.interchange.importing import import_tokens
 from lmprep.shards.reader import Shards
+from lmprep.storage.files import LOCK_NAME
 from tests.shards.helpers import (
     all_tokens,
     byte_ids,

@@ -13,9 +13,9 @@ import torch
 
 from lmprep.errors import LmprepError
 from lmprep.shards.documents import iter_documents
-from lmprep.shards.foreign import adopting
-from lmprep.shards.importing import import_tokens
-from lmprep.shards.megatron import index_blocks
+from lmprep.shards.formats.megatron import index_blocks
+from lmprep.shards.interchange import adopting
+from lmprep.shards.interchange.importing import import_tokens
 from lmprep.shards.reader import Shards
 from lmprep.shards.verify import verify_shards
 from tests.shards.helpers import all_tokens, byte_ids, flip_byte, folder_bytes, make_shards

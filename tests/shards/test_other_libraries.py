@@ -9,8 +9,8 @@ import torch
 
 from lmprep.errors import LmprepError
 from lmprep.shards.documents import iter_documents
-from lmprep.shards.exporting import export_shards
-from lmprep.shards.importing import import_tokens
+from lmprep.shards.interchange.exporting import export_shards
+from lmprep.shards.interchange.importing import import_tokens
 from tests.shards.helpers import make_shards, word_tokenizer
 
 sizes = pytest.mark.parametrize("largest", [60_000, 70_000], ids=["16-bit", "32-bit"])

@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 from xxhash import xxh3_64_intdigest
 
 from lmprep.errors import LmprepError
-from lmprep.files import hash_json
-from lmprep.shards import flat, token_files
+from lmprep.shards import flat
+from lmprep.shards.formats import token_files
 from lmprep.shards.reader import Shards
+from lmprep.storage.files import hash_json
 from tests.shards.helpers import byte_ids, made_up_shards, make_shards, random_texts
 
 TEXTS = random_texts(40)

@@ -14,13 +14,13 @@ from pathlib import Path
 import pytest
 
 from lmprep.errors import LmprepError
-from lmprep.files import locked
 from lmprep.prep.ingest import ingest
-from lmprep.shards import encoding
 from lmprep.shards.manifest import ShardsManifest
 from lmprep.shards.reader import Shards
 from lmprep.shards.verify import verify_shards
-from lmprep.shards.writing import shard
+from lmprep.shards.write import encoding
+from lmprep.shards.write.shard import shard
+from lmprep.storage.files import locked
 from tests.shards.helpers import (
     all_tokens,
     byte_ids,

@@ -4,9 +4,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from lmprep.manifests import FileRecord
 from lmprep.shards.manifest import ShardsManifest
 from lmprep.shards.verify import verify_shards
+from lmprep.storage.manifests import FileRecord
 from tests.shards.helpers import flip_byte, folder_bytes, make_shards, word_tokenizer
 
 

@@ -13,11 +13,11 @@ import torch
 from lmprep.errors import LmprepError
 from lmprep.prep import corpus as corpora
 from lmprep.prep.ingest import ingest
-from lmprep.shards import shard_files
 from lmprep.shards.documents import iter_documents
 from lmprep.shards.reader import Shards
 from lmprep.shards.verify import verify_shards
-from lmprep.shards.writing import shard
+from lmprep.shards.write import shard_files
+from lmprep.shards.write.shard import shard
 from lmprep.tokenize.training import train_tokenizer
 from tests.shards.helpers import (
     all_tokens,
@@ -177,8 +177,8 @@ def test_workers_and_row_groups_do_not_change_the_shards(tmp_path, monkeypatch, 
     sources = {"a": random_texts(200), "b": random_texts(50, 1)}
     options = options | {"tokenizer": pieces, "shard_tokens": 900}
     whole = make_shards(tmp_path / "whole", sources, **options)
-    monkeypatch.setattr("lmprep.prep.parts.ROW_GROUP_BYTES", 1500)
-    monkeypatch.setattr("lmprep.prep.parts.PART_ROW_GROUPS", 100)
+    monkeypatch.setattr("lmprep.prep.groups.parts.ROW_GROUP_BYTES", 1500)
+    monkeypatch.setattr("lmprep.prep.groups.parts.PART_ROW_GROUPS", 100)
     one, two = (make_shards(tmp_path / str(n), sources, workers=n, **options) for n in (1, 2))
 
     assert folder_bytes(one) == folder_bytes(two)

@@ -11,10 +11,10 @@ import tempfile
 from pathlib import Path
 
 import lmprep
-from lmprep.curriculum.run_folder import StoredRun
-from lmprep.files import LOCK_NAME
+from lmprep.curriculum.accounting.run_folder import StoredRun
+from lmprep.storage.files import LOCK_NAME
+from tests.models.helpers import TOY
 from tests.shards.helpers import random_texts, write_jsonl
-from tests.train.families.helpers import TOY
 from tests.train.helpers import write_recipe
 
 STOPPED_AT = 4

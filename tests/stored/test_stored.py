@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import lmprep
-from lmprep.curriculum.run_folder import StoredRun
+from lmprep.curriculum.accounting.run_folder import StoredRun
 from tests.shards.helpers import folder_bytes, write_jsonl
 from tests.stored.make import RUNS, STOPPED_AT
 

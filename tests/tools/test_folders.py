@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 import lmprep
-from lmprep.files import LOCK_NAME
+from lmprep.storage.files import LOCK_NAME
 from tests.shards.helpers import flip_byte, make_corpus, random_texts
 from tests.tools.conftest import ODD_NAME
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from lmprep.curriculum.recipe_file import merged, value_text
-from lmprep.curriculum.run_folder import StoredRun
-from lmprep.train.running import train_model
+from lmprep.curriculum.accounting.run_folder import StoredRun
+from lmprep.curriculum.recipe.tables import merged, value_text
+from lmprep.train.training import train_model
 from tests.shards.helpers import make_shards
 
 ROOT = Path(__file__).parents[2]

@@ -3,8 +3,8 @@
 import json
 import sys
 
-from lmprep.train.running import train_model
-from lmprep.train.world import join_world
+from lmprep.train.devices.world import join_world
+from lmprep.train.training import train_model
 
 if __name__ == "__main__":
     jobs = json.loads(sys.argv[1])

@@ -1,6 +1,6 @@
 import io
 
-from lmprep.train.display import Status, open_display
+from lmprep.train.monitor.display import Status, open_display
 
 
 class Terminal(io.StringIO):

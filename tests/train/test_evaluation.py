@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from lmprep.errors import LmprepError
 from lmprep.train.checkpoints import load_model
-from lmprep.train.evaluation import evaluate
+from lmprep.train.evaluation.held_out_loss import evaluate
 from tests.shards.helpers import make_shards
 from tests.train.helpers import run_python, train, write_recipe
 

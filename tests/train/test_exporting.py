@@ -6,15 +6,15 @@ from safetensors.torch import load_file
 from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from lmprep.curriculum.families.registry import FAMILIES, resolve_model
 from lmprep.errors import LmprepError
+from lmprep.models.building import build_model
+from lmprep.models.registry import FAMILIES, resolve_model
 from lmprep.prep.ingest import ingest
-from lmprep.shards.writing import shard
+from lmprep.shards.write.shard import shard
 from lmprep.tokenize.training import train_tokenizer
 from lmprep.train.checkpoints import load_model
-from lmprep.train.exporting import ExportManifest, export_model
-from lmprep.train.models.building import build_model
-from lmprep.train.sampling import sample
+from lmprep.train.evaluation.sampling import sample
+from lmprep.train.export.exporting import ExportManifest, export_model
 from tests.train.helpers import ROOT, SMALL_GPT, tensors, tiny_shards, train, write_recipe
 
 CPU = torch.device("cpu")

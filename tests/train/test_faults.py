@@ -7,9 +7,9 @@ import signal
 import pytest
 import torch
 
-from lmprep.curriculum.accounts import ledger
-from lmprep.curriculum.audit import audit
-from lmprep.curriculum.run_folder import StoredRun
+from lmprep.curriculum.accounting.audit import audit
+from lmprep.curriculum.accounting.balance import ledger
+from lmprep.curriculum.accounting.run_folder import StoredRun
 from lmprep.errors import LmprepError
 from tests.train import own_model
 from tests.train.helpers import (
@@ -132,7 +132,8 @@ def test_a_rollback_across_an_amendment_keeps_both_plans(recipe, tmp_path, monke
 
 KILL_DURING_SAVE = """
 import os, signal, sys
-from lmprep.train import checkpoints, running
+from lmprep.train import checkpoints
+from lmprep.train import training as running
 
 def save_file(tensors, path, save=checkpoints.save_file):
     save(tensors, path)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lmprep.curriculum.run_folder import StoredRun
+from lmprep.curriculum.accounting.run_folder import StoredRun
 from lmprep.errors import LmprepError
 from tests.train import own_model
 from tests.train.helpers import losses, train, train_on_ranks, write_recipe

@@ -1,6 +1,6 @@
 import math
 
-from lmprep.curriculum.training_settings import GuardSettings
+from lmprep.curriculum.recipe.training_settings import GuardSettings
 from lmprep.train.guard import LOSS_SCALE_GROWTH_STEPS, Apply, Guard, Rollback, Skip
 
 

@@ -9,8 +9,8 @@ import huggingface_hub.constants
 import pytest
 
 from lmprep.errors import LmprepError
-from lmprep.train import hub
-from lmprep.train.exporting import ExportManifest, export_model
+from lmprep.storage import hub
+from lmprep.train.export.exporting import ExportManifest, export_model
 from tests.train.helpers import train, write_recipe
 
 TOKEN = "hf_dummy"

@@ -1,13 +1,13 @@
 import pytest
 import torch
 
-from lmprep.curriculum.families.registry import resolve_model
-from lmprep.curriculum.training_settings import OptimizerSettings
-from lmprep.train.models.building import build_model
-from lmprep.train.muon import POLAR_EXPRESS, Muon, orthogonalize
-from lmprep.train.optimizers import Optimizers, choose_optimizer
-from lmprep.train.small_optimizers import Adafactor, LayerwiseSgd
-from lmprep.train.world import World
+from lmprep.curriculum.recipe.training_settings import OptimizerSettings
+from lmprep.models.building import build_model
+from lmprep.models.registry import resolve_model
+from lmprep.train.devices.world import World
+from lmprep.train.optim.muon import POLAR_EXPRESS, Muon, orthogonalize
+from lmprep.train.optim.optimizers import Optimizers, choose_optimizer
+from lmprep.train.optim.small_optimizers import Adafactor, LayerwiseSgd
 from tests.train.helpers import SMALL_GPT
 
 CPU = World(torch.device("cpu"))
@@ -51,7 +51,7 @@ class PlainMuon:
 
 @pytest.mark.parametrize("stack_values", [1, 1 << 26])
 def test_stacked_muon_equals_a_plain_loop(monkeypatch, stack_values):
-    monkeypatch.setattr("lmprep.train.muon.STACK_VALUES", stack_values)
+    monkeypatch.setattr("lmprep.train.optim.muon.STACK_VALUES", stack_values)
     shapes = [(8, 20), (20, 8), (8, 8), (8, 20), (1, 5)]
     stacked = after_steps(lambda w: Muon(group(w), 0.95, torch.float32, CPU), shapes)
     torch.testing.assert_close(stacked, after_steps(PlainMuon, shapes), rtol=0, atol=1e-4)

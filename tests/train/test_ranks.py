@@ -6,9 +6,9 @@ import time
 import pytest
 import torch
 
-from lmprep.curriculum.accounts import ledger
-from lmprep.curriculum.audit import audit
-from lmprep.curriculum.run_folder import METRICS_NAME, StoredRun, read_log
+from lmprep.curriculum.accounting.audit import audit
+from lmprep.curriculum.accounting.balance import ledger
+from lmprep.curriculum.accounting.run_folder import METRICS_NAME, StoredRun, read_log
 from tests.train import own_model
 from tests.train.helpers import (
     ROOT,

@@ -4,15 +4,15 @@ import shutil
 import pytest
 import torch
 
-from lmprep.curriculum.accounts import ledger
-from lmprep.curriculum.audit import audit
-from lmprep.curriculum.planning import plan
-from lmprep.curriculum.run_folder import StoredRun, checkpoint_step
+from lmprep.curriculum.accounting.audit import audit
+from lmprep.curriculum.accounting.balance import ledger
+from lmprep.curriculum.accounting.run_folder import StoredRun, checkpoint_step
+from lmprep.curriculum.planning.prepare import plan
 from lmprep.curriculum.stream import open_stream
 from lmprep.errors import LmprepError
-from lmprep.files import locked
+from lmprep.storage.files import locked
 from lmprep.train.checkpoints import load_model
-from lmprep.train.running import train_model
+from lmprep.train.training import train_model
 from tests.shards.helpers import make_shards
 from tests.train import own_model
 from tests.train.helpers import assert_identical, events, losses, tensors, train, write_recipe

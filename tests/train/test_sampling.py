@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from lmprep.errors import LmprepError
-from lmprep.train.sampling import next_token_odds, sample
+from lmprep.train.evaluation.sampling import next_token_odds, sample
 from tests.shards.helpers import make_shards
 from tests.train.helpers import train, write_recipe
 

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lmprep.curriculum.training_settings import ScheduleSettings
-from lmprep.train.schedules import continued_schedule, new_schedule, scale_at
+from lmprep.curriculum.recipe.training_settings import ScheduleSettings
+from lmprep.train.optim.schedules import continued_schedule, new_schedule, scale_at
 
 settings = st.builds(
     ScheduleSettings,

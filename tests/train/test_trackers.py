@@ -7,16 +7,16 @@ from contextlib import closing
 
 import pytest
 
-from lmprep.curriculum.run_folder import StoredRun
+from lmprep.curriculum.accounting.run_folder import StoredRun
 from lmprep.errors import LmprepError
-from lmprep.train import trackers
-from lmprep.train.trackers import open_trackers
+from lmprep.train.monitor import trackers
+from lmprep.train.monitor.trackers import open_trackers
 from tests.train.helpers import losses, run_python, train, write_recipe
 
 # A resumed run, in a process of its own: the libraries read their settings when imported.
 SCRIPT = """
 import sys
-from lmprep.train.running import train_model
+from lmprep.train.training import train_model
 for stop_after in (2, None):
     train_model(sys.argv[1], sys.argv[2], stop_after=stop_after)
 """

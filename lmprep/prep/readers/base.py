@@ -6,11 +6,11 @@ from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
 from lmprep.errors import LmprepError
-from lmprep.prep import decoding
 from lmprep.prep.corpus import Format, Settings
-from lmprep.prep.fields import Value
 from lmprep.prep.formats import PROSE, Name
-from lmprep.prep.streams import Location, read_blocks, read_span
+from lmprep.prep.readers import decoding
+from lmprep.prep.readers.fields import Value
+from lmprep.storage.streams import Location, read_blocks, read_span
 
 if TYPE_CHECKING:
     import pyarrow as pa

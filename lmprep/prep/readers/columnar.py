@@ -12,9 +12,9 @@ import pyarrow.parquet as pq
 
 from lmprep.errors import LmprepError
 from lmprep.prep.corpus import Settings
-from lmprep.prep.fields import Fault, TextFields, no_such_field, top_name
 from lmprep.prep.readers.base import Piece, Records
-from lmprep.prep.streams import BLOCK_BYTES, compression_of, read_blocks
+from lmprep.prep.readers.fields import Fault, TextFields, no_such_field, top_name
+from lmprep.storage.streams import BLOCK_BYTES, compression_of, read_blocks
 
 _BATCH_BYTES = 4 << 20
 _WHOLE_GROUP_BYTES = 16 << 20

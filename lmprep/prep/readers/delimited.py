@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from itertools import chain, islice
 
 from lmprep.errors import LmprepError
-from lmprep.prep import decoding
 from lmprep.prep.corpus import Settings
-from lmprep.prep.fields import Fault, TextFields, Value, detect_fields, no_such_field
+from lmprep.prep.readers import decoding
 from lmprep.prep.readers.base import Piece, Records, utf8_blocks
-from lmprep.prep.streams import BLOCK_BYTES
+from lmprep.prep.readers.fields import Fault, TextFields, Value, detect_fields, no_such_field
+from lmprep.storage.streams import BLOCK_BYTES
 
 _HEADER_SEARCH_ROWS = 30
 _NO_DELIMITER = "\ud800"  # decoded text never holds it

@@ -11,12 +11,11 @@ import orjson
 import pyarrow as pa
 
 from lmprep.errors import LmprepError
-from lmprep.prep import decoding
 from lmprep.prep.corpus import Settings
-from lmprep.prep.fields import Fault, TextFields, Value, describe, no_such_field
-from lmprep.prep.readers import json_arrow
+from lmprep.prep.readers import decoding, json_arrow
 from lmprep.prep.readers.base import SAMPLE_RECORDS, Piece, Records, utf8_blocks
-from lmprep.prep.streams import BLOCK_BYTES
+from lmprep.prep.readers.fields import Fault, TextFields, Value, describe, no_such_field
+from lmprep.storage.streams import BLOCK_BYTES
 
 MAX_NESTING = 500  # always read; the parsers give up somewhere between this and 1,024 levels
 BLANK = b" \t\r\n\x1a"  # a line of only these is no record; 1A ends some DOS files

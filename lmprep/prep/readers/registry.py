@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from contextlib import closing
 
 from lmprep.errors import LmprepError
-from lmprep.prep import decoding
 from lmprep.prep.corpus import Format, Settings
-from lmprep.prep.fields import detect_fields, listed
-from lmprep.prep.readers import columnar, delimited, json_records, text
+from lmprep.prep.readers import columnar, decoding, delimited, json_records, text
 from lmprep.prep.readers.base import InputFile, Piece, Records
-from lmprep.prep.streams import BLOCK_BYTES, Location, compression_of, read_blocks
+from lmprep.prep.readers.fields import detect_fields, listed
+from lmprep.storage.streams import BLOCK_BYTES, Location, compression_of, read_blocks
 
 _READERS = {
     "parquet": columnar,

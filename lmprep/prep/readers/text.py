@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 from itertools import chain
 
-from lmprep.prep import decoding
 from lmprep.prep.corpus import Settings
-from lmprep.prep.fields import Fault, Value
+from lmprep.prep.readers import decoding
 from lmprep.prep.readers.base import NOT_UTF8, CodePageError, Piece, Records, utf8_blocks
+from lmprep.prep.readers.fields import Fault, Value
 
 _END_OF_TEXT = "<|endoftext|>"
 _BLANK_LINES = re.compile(rb"\n(?:[ \t]*\r?\n)+")

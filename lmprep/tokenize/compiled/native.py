@@ -18,8 +18,8 @@ import numpy as np
 import xxhash
 
 from lmprep.errors import LmprepError
-from lmprep.files import hash_file, hash_json, write_atomic
 from lmprep.progress import warn
+from lmprep.storage.files import hash_file, hash_json, write_atomic
 
 PADDING = 48  # spare elements after every text and id buffer, as kernels read and write ahead
 

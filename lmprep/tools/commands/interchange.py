@@ -35,7 +35,7 @@ def import_command(path: Path, out: Path, as_json: bool, **options: Any) -> None
     Example:
       lmprep import train.bin -o shards --dtype uint16 --vocab-size 50257
     """
-    from lmprep.shards.importing import import_tokens
+    from lmprep.shards.interchange.importing import import_tokens
     from lmprep.tools.commands.shard import print_sources
 
     result = import_tokens(path, out, **options)
@@ -72,13 +72,13 @@ def export_command(
     if format in _MODEL_FORMATS:
         if seq_len is not None:
             raise click.UsageError("--seq-len is only for --format pt")
-        from lmprep.train.exporting import export_model
+        from lmprep.train.export.exporting import export_model
 
         result = export_model(folder, out, format=format, push=push)
     else:
         if push is not None:
             raise click.UsageError("--push is only for a run: --format safetensors or hf")
-        from lmprep.shards.exporting import export_shards
+        from lmprep.shards.interchange.exporting import export_shards
 
         result = export_shards(folder, out, format=format, seq_len=seq_len)
     if as_json:

@@ -26,8 +26,8 @@ def ledger_command(run: Path, step: int | None, format: str, as_json: bool) -> N
     Example:
       lmprep ledger run --format latex > data-tables.tex
     """
-    from lmprep.curriculum.accounts import ledger_of
-    from lmprep.curriculum.run_folder import StoredRun
+    from lmprep.curriculum.accounting.balance import ledger_of
+    from lmprep.curriculum.accounting.run_folder import StoredRun
     from lmprep.tools.ledger_tables import ledger_tables
 
     stored = StoredRun(run)
@@ -56,7 +56,7 @@ def audit_command(run: Path, as_json: bool) -> None:
     Example:
       lmprep audit run
     """
-    from lmprep.curriculum.audit import audit
+    from lmprep.curriculum.accounting.audit import audit
     from lmprep.tools.ledger_tables import sources_table
 
     ledger = audit(run)
@@ -84,7 +84,7 @@ def trace_command(
       lmprep trace run --step 812
       lmprep trace run --file web/part-003.parquet --row 1204
     """
-    from lmprep.curriculum.trace import trace_document, trace_step
+    from lmprep.curriculum.accounting.trace import trace_document, trace_step
 
     if step is not None and file is None and row is None:
         result = trace_step(run, step)

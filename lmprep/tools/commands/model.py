@@ -51,7 +51,7 @@ def eval_command(run: Path, as_json: bool, **options: Any) -> None:
       lmprep eval run
       lmprep eval run/checkpoints/step-00001000 --text book.txt
     """
-    from lmprep.train.evaluation import evaluate
+    from lmprep.train.evaluation.held_out_loss import evaluate
 
     result = evaluate(run, **options)
     if os.environ.get("RANK", "0") == "0":
@@ -86,7 +86,7 @@ def sample_command(run: Path, as_json: bool, **options: Any) -> None:
     Example:
       lmprep sample run --prompt "The kernel" --temperature 0.7 --top-p 0.9
     """
-    from lmprep.train.sampling import sample
+    from lmprep.train.evaluation.sampling import sample
 
     result = sample(run, **options)
     if as_json:

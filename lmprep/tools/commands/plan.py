@@ -8,7 +8,7 @@ import click
 from lmprep.tools.output import PATH, json_option, print_json, print_next, print_table
 
 if TYPE_CHECKING:
-    from lmprep.curriculum.curriculum import Curriculum
+    from lmprep.curriculum.order.curriculum import Curriculum
 
 
 @click.command("init")
@@ -39,7 +39,7 @@ def init_command(
     Example:
       lmprep init shards -o recipe.toml
     """
-    from lmprep.curriculum.starter import init_recipe
+    from lmprep.curriculum.starter.first_recipe import init_recipe
     from lmprep.units import format_count, parse_count
 
     limit = None if max_tokens is None else parse_count(max_tokens)
@@ -70,8 +70,8 @@ def plan_command(recipe: Path, overrides: tuple[str, ...], as_json: bool) -> Non
     Example:
       lmprep plan recipe.toml --set train.tokens=3B
     """
-    from lmprep.curriculum.ledger import ledger_at
-    from lmprep.curriculum.planning import prepare
+    from lmprep.curriculum.accounting.ledger import ledger_at
+    from lmprep.curriculum.planning.prepare import prepare
     from lmprep.progress import warn
 
     curriculum = prepare(recipe, overrides)
@@ -152,7 +152,7 @@ def schema_command() -> None:
     Example:
       lmprep schema > recipe.schema.json
     """
-    from lmprep.curriculum.schema import recipe_schema
+    from lmprep.curriculum.recipe.schema import recipe_schema
 
     print_json(recipe_schema())
     print_next("init", "SHARDS", "-o", "recipe.toml")

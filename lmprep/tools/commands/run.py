@@ -60,7 +60,7 @@ def demo_command(folder: Path, max_tokens: str, as_json: bool) -> None:
     from lmprep.tools.demo import write_demo_text
     from lmprep.tools.ledger_tables import sources_table
     from lmprep.tools.pipeline import run
-    from lmprep.train.sampling import sample
+    from lmprep.train.evaluation.sampling import sample
 
     inputs = write_demo_text(folder / "text")
     result = run(inputs, folder, vocab_size=_DEMO_VOCAB_SIZE, max_tokens=max_tokens)

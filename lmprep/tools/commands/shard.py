@@ -73,7 +73,7 @@ def shard_command(corpus: Path, out: Path, as_json: bool, **options: Any) -> Non
     Example:
       lmprep shard corpus --tokenizer tokenizer -o shards
     """
-    from lmprep.shards.writing import shard
+    from lmprep.shards.write.shard import shard
 
     result = shard(corpus, out, **options)
     (print_json if as_json else print_sources)(result)

@@ -84,7 +84,7 @@ def train_command(recipe: Path, out: Path | None, as_json: bool, **options: Any)
       lmprep train recipe.toml -o run --amend --set train.tokens=5B
       lmprep train anneal.toml -o anneal --from run/checkpoints/step-00020000
     """
-    from lmprep.train.running import train_model
+    from lmprep.train.training import train_model
 
     result = train_model(recipe, out, **options)
     if os.environ.get("RANK", "0") == "0":

@@ -7,10 +7,10 @@ from typing import TypeVar
 import numpy as np
 import pyarrow.compute as pc
 
-from lmprep.files import hash_json
 from lmprep.prep.corpus import CorpusManifest, Part, read_part
 from lmprep.shards.manifest import SPLITS
 from lmprep.shards.reader import Shards, TokenSequence
+from lmprep.storage.files import hash_json
 from lmprep.tools.ledger_tables import rows_table
 from lmprep.tools.report import charts
 from lmprep.tools.report.markup import Html, facts, section, table

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from lmprep.errors import LmprepError
-from lmprep.files import StrPath, write_atomic
+from lmprep.storage.files import StrPath, write_atomic
 from lmprep.tools.folders import kind_of
 from lmprep.tools.report import markup
 from lmprep.tools.report.data import corpus_body, shards_body

@@ -3,11 +3,11 @@
 from collections import defaultdict
 from pathlib import Path
 
-from lmprep.curriculum.accounts import ledger_of
-from lmprep.curriculum.curriculum import Curriculum
-from lmprep.curriculum.ledger import ledger_at
-from lmprep.curriculum.planning import prepare
-from lmprep.curriculum.run_folder import StoredRun
+from lmprep.curriculum.accounting.balance import ledger_of
+from lmprep.curriculum.accounting.ledger import ledger_at
+from lmprep.curriculum.accounting.run_folder import StoredRun
+from lmprep.curriculum.order.curriculum import Curriculum
+from lmprep.curriculum.planning.prepare import prepare
 from lmprep.tools.ledger_tables import Ledger, ledger_tables
 from lmprep.tools.report import charts
 from lmprep.tools.report.markup import Html, facts, section, table

@@ -1,0 +1,1 @@
+"""What a run saw: its folder, its ledger, the audit and traces."""

@@ -1,0 +1,139 @@
+"""Prove a ledger: read every batch again, and count by tally what the ledger has by formula."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from lmprep.curriculum.accounting.ledger import ledger_at
+from lmprep.curriculum.accounting.run_folder import METRICS_NAME, StoredRun
+from lmprep.curriculum.order.addresses import (
+    PAD_TARGET,
+    Addresses,
+    addresses,
+    inputs_and_targets,
+    read_rows,
+    step_ranges,
+)
+from lmprep.curriculum.order.digest import rows_digest
+from lmprep.errors import LmprepError, listed
+from lmprep.progress import progress
+from lmprep.shards.verify import file_faults
+from lmprep.storage.files import StrPath
+
+
+class _Tally:
+    """Counts rows as they come. It knows nothing of quotas, cursors or permutations."""
+
+    def __init__(self, run: StoredRun) -> None:
+        self.plan, self.skipped = run.curriculum.plan, run.skipped
+        self.times = [np.zeros(pin.windows, np.uint32) for pin in self.plan.pins]
+        self.sampled, self.unique, self.lost = np.zeros((3, len(self.times)), np.int64)
+        self.phase_windows: dict[int, np.ndarray] = {}  # by first step
+
+    def add(self, rows: Addresses, targets: np.ndarray) -> None:
+        """`rows` lie in one phase; `targets` has the number of real targets in each."""
+        np.add.at(self.sampled, rows.source, targets)
+        skipped = np.zeros(len(targets), bool)
+        for first, last in self.skipped:
+            skipped |= (first <= rows.step) & (rows.step <= last)
+        np.add.at(self.lost, rows.source[skipped], targets[skipped])
+        phase = self.plan.segment_at(int(rows.step[0])).first_step
+        counts = np.bincount(rows.source, minlength=len(self.times))
+        self.phase_windows[phase] = self.phase_windows.get(phase, 0) + counts
+        for source in np.flatnonzero(counts):
+            here, times = rows.source == source, self.times[source]
+            windows, firsts, repeats = np.unique(
+                rows.window[here], return_index=True, return_counts=True
+            )
+            self.unique[source] += targets[here][firsts][times[windows] == 0].sum()
+            times[windows] += repeats.astype(np.uint32)
+
+    def faults(self, ledger: dict[str, Any]) -> Iterator[str]:
+        for name, claimed in ledger["sources"].items():
+            source = self.plan.source_numbers[name]
+            times = self.times[source]
+            counted = {
+                "sampled_windows": times.sum(dtype=np.int64),
+                "remaining_windows": len(times) - np.count_nonzero(times),
+                "sampled_tokens": self.sampled[source],
+                "unique_tokens": self.unique[source],
+                "skipped_tokens": self.lost[source],
+            }
+            for key, count in counted.items():
+                if claimed[key] != count:
+                    yield f"{name}: {key} is {claimed[key]:,} in the ledger, {count:,} by tally"
+            begun = times[:: self.plan.run_length]  # a stream's later windows may be still to come
+            if len(begun) and np.ptp(begun) > 1:
+                yield f"{name}: a window was repeated before its epoch ended"
+        for phase in ledger["phases"]:
+            counts = self.phase_windows[phase["first_step"]].tolist()
+            for name, count in zip(self.plan.sources, counts, strict=True):
+                if (claim := phase["windows"].get(name, 0)) != count:
+                    yield (
+                        f"{name}: phase {phase['name']!r} has {claim:,} windows in the ledger, "
+                        f"{count:,} by tally"
+                    )
+
+
+def _replay(run: StoredRun, tally: _Tally) -> dict[int, tuple[str, int]]:
+    """Fill the tally. Returns the running digest and tokens at each step that the run recorded."""
+    curriculum, recorded = run.curriculum, {line["step"] for line in run.metrics()} | {run.step}
+    digest, tokens, totals = 0, 0, {0: ("0" * 16, 0)}
+    with progress("audit", run.step, "steps") as advance:
+        for steps in step_ranges(curriculum.plan, range(1, run.step + 1)):
+            rows = addresses(curriculum, steps)
+            input_ids, target_ids = inputs_and_targets(read_rows(curriculum, rows), rows.length)
+            targets = np.count_nonzero(target_ids != PAD_TARGET, axis=1)
+            tally.add(rows, targets)
+            start = 0
+            for step, stop in zip(steps, rows.step.searchsorted(steps, "right"), strict=True):
+                sample = int(rows.sample[start])
+                digest += rows_digest(input_ids[start:stop], target_ids[start:stop], sample)
+                tokens += int(targets[start:stop].sum())
+                if step in recorded:
+                    totals[step] = f"{digest % 2**64:016x}", tokens
+                start = stop
+            advance(len(steps))
+    return totals
+
+
+def _record_faults(run: StoredRun, totals: dict[int, tuple[str, int]]) -> Iterator[str]:
+    """Compare with what the loop wrote down. A digest stays wrong, so only the first is named."""
+    lines = [line for line in run.metrics() if line["step"] <= run.step]
+    records = [(run.folder / METRICS_NAME, line) for line in lines]
+    agreed = 0
+    for path, record in [*records, (run.checkpoint, vars(run.progress))]:
+        step = record["step"]
+        digest, tokens = totals[step]
+        if (record.get("data_digest"), record.get("tokens")) != (digest, tokens):
+            yield (
+                f"{path} has the digest {record.get('data_digest')} and {record.get('tokens')} "
+                f"tokens at step {step:,}, but the shards give {digest} and {tokens}: a row was "
+                f"lost, repeated, moved or altered after step {agreed:,}"
+            )
+            break
+        agreed = step
+    if len({line["step"] for line in lines}) < len(lines):
+        yield f"{run.folder / METRICS_NAME} holds a step twice"
+    for line in lines:
+        if ("skipped" in line) != any(first <= line["step"] <= last for first, last in run.skipped):
+            yield f"the log and the ledger disagree on whether step {line['step']:,} was skipped"
+
+
+def audit(run: StrPath) -> dict[str, Any]:
+    """Prove a run's ledger from its shards, and return it; raise `LmprepError` on any difference.
+
+    It hashes the shards, reads every batch again, compares the data digest with the one that the
+    training loop recorded, and counts the windows one by one.
+    """
+    stored = StoredRun(run)
+    curriculum = stored.curriculum
+    faults = [fault for s in curriculum.shards for fault in file_faults(s.folder, s.manifest)]
+    if not faults:
+        ledger, tally = ledger_at(curriculum, stored.step, stored.skipped), _Tally(stored)
+        totals = _replay(stored, tally)
+        faults = [*_record_faults(stored, totals), *tally.faults(ledger)]
+    if faults:
+        raise LmprepError(f"the audit of {run} failed:{listed(faults)}")
+    return ledger

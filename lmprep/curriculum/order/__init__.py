@@ -1,0 +1,1 @@
+"""The plan, and the order of the data that follows from it."""

@@ -1,0 +1,1 @@
+"""How a source's tokens become rows: one class for each value of `data.packing`."""

@@ -1,0 +1,162 @@
+"""The plan: plain data from which the whole order follows. A run stores it.
+
+A *draw* takes one unit of a source: a window, a document, or a run of `run_length` windows that
+one row follows for as many steps. A *sample* is one row of one step. Steps count from 1, and
+everything else from 0.
+"""
+
+from bisect import bisect_left
+from functools import cached_property
+
+from lmprep.curriculum.order.mixing import Mixer
+from lmprep.curriculum.order.permutation import Shuffles
+from lmprep.curriculum.recipe.settings import Packing
+from lmprep.errors import LmprepError
+from lmprep.storage.checked import Checked
+
+ORDER_VERSION = 1
+
+
+class Pin(Checked):
+    """A source as it was when it entered the plan.
+
+    tokens = available_tokens + edge_tokens + short_tokens + cropped_tokens + tail_tokens
+    """
+
+    name: str
+    tokens: int  # of its training split
+    identity: str
+    val_tokens: int  # of its held-out split
+    val_identity: str
+    tail_tokens: int  # held out by `val_tail`, from the end of the training split
+    windows: int  # the rows of one epoch
+    available_tokens: int  # the targets of one epoch
+    edge_tokens: int
+    short_tokens: int = 0
+    cropped_tokens: int = 0
+    since_step: int = 0  # the steps that were done when it entered
+
+
+class Segment(Checked):
+    """A phase, or the part of one between amendments. The mappings hold its weighted sources.
+
+    One that an amendment cut short keeps its quotas, since its order depends on them.
+    """
+
+    name: str
+    first_step: int
+    last_step: int
+    batch_size: int
+    first_sample: int
+    quotas: dict[str, int]  # draws
+    cursors: dict[str, int]  # draws before this segment
+    requested: dict[str, float]  # the recipe's weights as shares; only for display
+
+    @cached_property
+    def draws(self) -> int:
+        return sum(self.quotas.values())
+
+
+class Amendment(Checked):
+    step: int  # the steps that were done
+    changes: list[str]
+
+
+class Plan(Checked):
+    order_version: int
+    seed: int
+    seq_len: int
+    packing: Packing
+    run_length: int  # 1 except for streams
+    min_tokens: int
+    crop_limits: tuple[int, int]  # a 32-bit hash below these keeps the start, the end; else any
+    vocab_size: int
+    tokenizer_hash: str | None
+    pins: list[Pin]  # in the order of `sources`
+    segments: list[Segment]
+    amendments: list[Amendment]
+
+    @property
+    def steps(self) -> int:
+        return self.segments[-1].last_step if self.segments else 0
+
+    @cached_property
+    def sources(self) -> list[str]:
+        """Names, in the order that `source_ids` index."""
+        return [pin.name for pin in self.pins]
+
+    @cached_property
+    def source_numbers(self) -> dict[str, int]:
+        return {name: number for number, name in enumerate(self.sources)}
+
+    @cached_property
+    def shuffles(self) -> Shuffles:
+        return Shuffles(self.seed, self.sources, [self.units(name) for name in self.sources])
+
+    @cached_property
+    def _mixers(self) -> dict[int, Mixer]:
+        return {}
+
+    def changed(self, **fields: object) -> "Plan":
+        """A copy with other fields. `model_copy` would carry the cached properties over."""
+        return Plan.model_validate({key: getattr(self, key) for key in Plan.model_fields} | fields)
+
+    def pin(self, source: str) -> Pin:
+        return self.pins[self.source_numbers[source]]
+
+    def units(self, source: str) -> int:
+        """The draws of one epoch."""
+        return self.pin(source).windows // self.run_length
+
+    def mixer(self, segment: Segment) -> Mixer:
+        if segment.first_step not in self._mixers:
+            quotas = {self.source_numbers[name]: n for name, n in segment.quotas.items()}
+            self._mixers[segment.first_step] = Mixer(quotas)
+        return self._mixers[segment.first_step]
+
+    def check_step(self, step: int, lowest: int = 1) -> None:
+        if not lowest <= step <= self.steps:
+            raise LmprepError(
+                f"step {step:,} is outside the plan; choose one from {lowest} to {self.steps:,}"
+            )
+
+    def segment_at(self, step: int) -> Segment:
+        """Step 0, the state before training, belongs to the first segment."""
+        self.check_step(step, lowest=0)
+        return self.segments[bisect_left(self.segments, step, key=lambda s: s.last_step)]
+
+    def phase_at(self, step: int) -> str:
+        return self.segment_at(step).name
+
+    def batch_size_at(self, step: int) -> int:
+        """The rows of a step, over all ranks. Only the end of an `epochs` budget falls short."""
+        segment = self.segment_at(step)
+        block = max(step - segment.first_step, 0) // self.run_length
+        return min(segment.batch_size, segment.draws - block * segment.batch_size)
+
+    def segment_draws(self, segment: Segment, step: int) -> dict[str, int]:
+        """Each weighted source's draws that `segment` has begun by the end of `step`."""
+        steps = max(min(step, segment.last_step) - segment.first_step + 1, 0)
+        draws = min(-(-steps // self.run_length) * segment.batch_size, segment.draws)
+        counts = self.mixer(segment).counts(draws)
+        return {name: counts.get(self.source_numbers[name], 0) for name in segment.quotas}
+
+    def cursors_at(self, step: int) -> dict[str, int]:
+        """Every source's draws that have begun by the end of `step`."""
+        cursors = dict.fromkeys(self.sources, 0)
+        for segment in self.segments:
+            if segment.first_step <= step:
+                for name, draws in self.segment_draws(segment, step).items():
+                    cursors[name] += draws
+        return cursors
+
+    def step_of_draw(self, source: str, draw: int) -> int | None:
+        """The step at which a source's draw begins, or None if the plan never reaches it."""
+        for segment in self.segments:
+            number = draw - segment.cursors.get(source, 0)
+            if 0 <= number < segment.quotas.get(source, 0):
+                place = self.mixer(segment).position(self.source_numbers[source], number)
+                step = segment.first_step + place // segment.batch_size * self.run_length
+                if step <= segment.last_step:
+                    return step
+        return None

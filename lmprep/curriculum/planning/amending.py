@@ -1,0 +1,125 @@
+"""What a recipe takes over from the run that it continues, and what it may not change."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from lmprep.curriculum.order.curriculum import Curriculum
+from lmprep.curriculum.order.plan import Plan
+from lmprep.curriculum.recipe.checks import Draft
+from lmprep.curriculum.recipe.settings import BUDGET_KEYS, Recipe
+from lmprep.curriculum.recipe.tables import Table, inner_table, key_text, merged, value_text
+
+# These decide what a window is and how it is shuffled, so the cursors mean nothing without them.
+_FIXED_DATA = ("seq_len", "packing", "val_tail", "min_tokens", "crop", "stream_windows")
+_CAP_KEYS = ("max_epochs", "on_exhausted", "max_oversample", "sources")
+
+START_AFRESH = "Restore it, or start a new run (--from CHECKPOINT --weights-only keeps the weights)"
+USE_AMEND = "Restore it, or pass --amend to change the run from its checkpoint on"
+
+
+def mixture_keys(table: Table) -> list[str]:
+    """Those of a recipe's keys for phases and caps that it sets."""
+    caps = [key for key in _CAP_KEYS if key in inner_table(table, "data")]
+    return ["phase", *caps] if "phase" in table else caps
+
+
+def inherit(table: Table, parent: Curriculum) -> Table:
+    """Lay a recipe over its parent's resolved one, so that no newer default reaches a run.
+
+    Phases and caps are the exception: deleting one from the file is a change like any other.
+    """
+    old = parent.recipe.model_dump(mode="json")
+    for key in parent.file_keys:
+        del (old if key == "phase" else old["data"])[key]
+    if inner_table(table, "train").keys() & set(BUDGET_KEYS):
+        old["train"] |= dict.fromkeys(BUDGET_KEYS)
+    for name, kind in (("model", "family"), ("optimizer", "name")):
+        if (
+            str(inner_table(table, name).get(kind, old[name][kind])).lower()
+            != old[name][kind].lower()
+        ):
+            del old[name]  # its other keys were chosen for the old kind
+    if "crop" in inner_table(table, "data"):
+        del old["data"]["crop"]
+    return merged(old, table)
+
+
+def _differences(old: Any, new: Any, where: tuple[str | int, ...]) -> Iterator[str]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old | new:
+            yield from _differences(old.get(key), new.get(key), (*where, key))
+    elif where == ("phase",) and len(old) == len(new):
+        for number, (before, after) in enumerate(zip(old, new, strict=True)):
+            yield from _differences(before, after, (*where, number))
+    elif where == ("phase",):
+        yield f"phase: changed from {len(old)} to {len(new)} phases"
+    elif old != new:
+        yield f"{key_text(*where)}: changed from {value_text(old)} to {value_text(new)}"
+
+
+def recipe_changes(old: Recipe, new: Recipe) -> list[str]:
+    """A line for each key that differs, starting with the key. Shard paths are left out."""
+    before, after = (r.model_dump(mode="json", exclude={"data": {"shards"}}) for r in (old, new))
+    return list(_differences(before, after, ()))
+
+
+def _mixture(recipe: Recipe | Draft) -> Table:
+    phases = recipe.phase if isinstance(recipe, Recipe) else recipe.phases
+    assert recipe.data and recipe.train and phases
+    return {
+        "data": recipe.data.model_dump(include=set(_CAP_KEYS)),
+        "phase": [phase.model_dump() for phase in phases],
+        "train": recipe.train.model_dump(include={"batch_size", *BUDGET_KEYS}),
+    }
+
+
+def mixture_changes(old: Recipe, draft: Draft) -> list[str]:
+    """The changes that can alter the data, and that an amendment may make."""
+    return list(_differences(_mixture(old), _mixture(draft), ()))
+
+
+def fixed_faults(old: Recipe, draft: Draft) -> list[str]:
+    """The changes that not even an amendment may make."""
+    changes = list(_differences(old.seed, draft.seed, ("seed",)))
+    if draft.data:
+        before, after = (
+            data.model_dump(include=set(_FIXED_DATA)) for data in (old.data, draft.data)
+        )
+        changes += _differences(before, after, ("data",))
+    return [f"{change}, which a run cannot do. {START_AFRESH}" for change in changes]
+
+
+def model_faults(old: Recipe, draft: Draft) -> list[str]:
+    if draft.model is None:
+        return []
+    keys = {"family"} if draft.model.family != old.model.family else None
+    before, after = (
+        model.model_dump(mode="json", include=keys) for model in (old.model, draft.model)
+    )
+    changes = _differences(before, after, ("model",))
+    return [
+        f"{change}, but a run keeps its model. Restore it, or start a new run" for change in changes
+    ]
+
+
+def tokenizer_faults(old: Plan, vocab_size: int, tokenizer_hash: str | None) -> list[str]:
+    """Refuse shards whose ids mean something else. Imported shards may have only a size."""
+    hashes = {old.tokenizer_hash, tokenizer_hash} - {None}
+    if old.vocab_size == vocab_size and len(hashes) < 2:
+        return []
+    return [
+        f"data.shards: their tokenizer ({vocab_size:,} ids) is not the one that the weights were "
+        f"trained with ({old.vocab_size:,} ids); shard with that tokenizer, or start a new run"
+    ]
+
+
+def cut(plan: Plan, step: int) -> Plan:
+    """The plan as far as `step`."""
+    segments = [
+        segment.model_copy(update={"last_step": min(segment.last_step, step)})
+        for segment in plan.segments
+        if segment.first_step <= step
+    ]
+    pins = [pin.model_copy(update={"since_step": min(pin.since_step, step)}) for pin in plan.pins]
+    amendments = [amendment for amendment in plan.amendments if amendment.step <= step]
+    return plan.changed(segments=segments, pins=pins, amendments=amendments)

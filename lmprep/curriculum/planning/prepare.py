@@ -1,0 +1,314 @@
+"""From a recipe file to a plan: for a new run, a resumed one, or an amended one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from lmprep.curriculum.accounting.ledger import ledger_at
+from lmprep.curriculum.order.curriculum import Curriculum
+from lmprep.curriculum.order.packings.documents import crop_limits
+from lmprep.curriculum.order.pinning import (
+    open_folders,
+    pin_source,
+    pinned_sequence,
+    run_length,
+    tokenizer_hash,
+    why_empty,
+)
+from lmprep.curriculum.order.plan import ORDER_VERSION, Amendment, Pin, Plan
+from lmprep.curriculum.planning import amending
+from lmprep.curriculum.planning.segments import Request, lay_out
+from lmprep.curriculum.planning.shortage import shortage_faults
+from lmprep.curriculum.recipe.checks import Draft, checked, read_draft
+from lmprep.curriculum.recipe.defaults import training_defaults
+from lmprep.curriculum.recipe.settings import DataSettings, Recipe
+from lmprep.curriculum.recipe.tables import (
+    RecipeError,
+    Table,
+    apply_overrides,
+    inner_table,
+    merged,
+    read_table,
+)
+from lmprep.curriculum.recipe.training_settings import combination_faults
+from lmprep.errors import LmprepError, suggest
+from lmprep.progress import warn
+from lmprep.shards.reader import Shards
+from lmprep.storage.files import StrPath
+
+_TRAINING_TABLES = ("optimizer", "schedule", "guard", "checkpoint", "eval", "log")
+
+
+def plan(recipe: StrPath, *, overrides: Sequence[str] = ()) -> dict[str, Any]:
+    """Check a recipe, and return the ledger that its run will have at the end.
+
+    `overrides` are "KEY=VALUE" strings, as for `--set`. Nothing is read but the manifests and,
+    for `documents` packing, the document indexes.
+    """
+    curriculum = prepare(recipe, overrides)
+    for message in curriculum.warnings:
+        warn(message)
+    return ledger_at(curriculum, curriculum.plan.steps)
+
+
+def prepare(
+    recipe_path: StrPath,
+    overrides: Sequence[str] = (),
+    *,
+    parent: Curriculum | None = None,
+    at_step: int = 0,
+    amend: bool = False,
+) -> Curriculum:
+    """Resolve and plan a recipe, or raise a `RecipeError` with all its faults.
+
+    `parent` is the curriculum of a run with `at_step` steps done. Its values fill in whatever the
+    recipe leaves out, and its plan is kept unless the recipe asks for other data. That, or another
+    [optimizer] or [schedule], needs `amend`. The model, the tokenizer and whatever defines a
+    window never change. Nothing is printed: see the result's `warnings`.
+    """
+    path = Path(recipe_path)
+    return prepare_table(read_table(path), path, overrides, Start(parent, at_step, amend))
+
+
+@dataclass(frozen=True)
+class Start:
+    """What a recipe follows on from; by default, nothing."""
+
+    parent: Curriculum | None = None
+    step: int = 0
+    amend: bool = False
+
+
+@dataclass
+class _Findings:
+    faults: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    homes: dict[str, Shards] = field(default_factory=dict)
+
+
+def prepare_table(
+    table: Table, path: Path, overrides: Sequence[str] = (), start: Start | None = None
+) -> Curriculum:
+    """`prepare`, for the tables of a recipe that would be at `path`."""
+    start, found = start or Start(), _Findings()
+    parent, file_keys = start.parent, amending.mixture_keys(table)
+    apply_overrides(table, overrides)
+    if parent:
+        table = amending.inherit(table, parent)
+    draft = read_draft(table, path.parent, found.faults)
+    folders = open_folders(draft.folders, found.faults)
+    planned = _plan(draft, folders, start, found) if folders else None
+    if draft.model and draft.data and folders:
+        found.faults += draft.model.faults(
+            vocab_size=folders[0].vocab_size, seq_len=draft.data.seq_len, packing=draft.data.packing
+        )
+    if parent:
+        found.faults += amending.model_faults(parent.recipe, draft)
+    recipe = _resolve(table, draft, planned, found.faults)
+    if parent and recipe and not start.amend:
+        changes = amending.recipe_changes(parent.recipe, recipe)
+        guarded = [change for change in changes if change.startswith(("optimizer.", "schedule."))]
+        found.faults += [f"{change}. {amending.USE_AMEND}" for change in guarded]
+    if found.faults:
+        raise RecipeError(path, found.faults)
+    assert recipe and planned
+    curriculum = Curriculum(
+        recipe,
+        planned,
+        homes={name: found.homes[name].folder.resolve() for name in planned.sources},
+        recipe_folder=path.parent.resolve(),
+        file_keys=file_keys,
+        opened=list(dict.fromkeys(found.homes.values())),
+    )
+    curriculum.warnings = found.warnings + _source_warnings(curriculum)
+    if (warmup := recipe.schedule.warmup_steps) > planned.steps:
+        curriculum.warnings.append(
+            f"schedule.warmup_steps: the run ends at step {planned.steps:,}, so a warm-up of "
+            f"{warmup:,} steps never reaches the peak rate; lower it"
+        )
+    return curriculum
+
+
+def _resolve(table: Table, draft: Draft, planned: Plan | None, faults: list[str]) -> Recipe | None:
+    """The recipe with every value filled in; None if a part is faulty."""
+    if draft.model and draft.data and draft.train:
+        name = inner_table(table, "optimizer").get("name")
+        defaults = training_defaults(
+            draft.model,
+            name.lower() if isinstance(name, str) else None,
+            steps=planned.steps if planned else 1,
+            batch_tokens=draft.train.batch_size * draft.data.seq_len,
+        )
+        table = merged(defaults, table)
+    tables = {}
+    for key in _TRAINING_TABLES:
+        settings: Any = Recipe.model_fields[key].annotation
+        tables[key] = checked(settings, [key], table.get(key, {}), faults)
+    if draft.train and tables["optimizer"] and tables["guard"]:
+        faults += combination_faults(draft.train, tables["optimizer"], tables["guard"])
+    if not (draft.data and draft.phases and draft.model and draft.train and all(tables.values())):
+        return None
+    data = draft.data.model_copy(update={"shards": [str(f.resolve()) for f in draft.folders]})
+    parts = {"data": data, "phase": draft.phases, "model": draft.model, "train": draft.train}
+    return Recipe.model_validate({"seed": draft.seed, **parts, **tables})
+
+
+def _plan(draft: Draft, folders: list[Shards], start: Start, found: _Findings) -> Plan | None:
+    offered = {name: shards for shards in folders for name in shards.sources}
+    known = {*offered, *(start.parent.plan.sources if start.parent else ())}
+    unknown = [(key, name) for key, name in draft.mentions if name not in known]
+    found.faults += [f"{key}: unknown source; {suggest(name, known)}" for key, name in unknown]
+    found.homes.update(offered)
+    if start.parent:
+        fixed = amending.fixed_faults(start.parent.recipe, draft) + amending.tokenizer_faults(
+            start.parent.plan, folders[0].vocab_size, tokenizer_hash(folders)
+        )
+        if fixed:
+            found.faults += fixed
+            return None
+    if not draft.data or (pins := _pins(draft.data, offered, start, found)) is None:
+        return None
+    if not (draft.phases and draft.train):
+        return None
+    blank = _blank_plan(draft.seed, draft.data, folders, pins)
+    request = Request(blank, draft.data, draft.phases, draft.train, frozenset(offered))
+    if any(key.startswith("phase") for key, _ in unknown):
+        return None
+    if start.parent:
+        return _continued(request, draft, start, found)
+    return _extended(request, found)
+
+
+def _blank_plan(seed: int, data: DataSettings, folders: list[Shards], pins: list[Pin]) -> Plan:
+    return Plan(
+        order_version=ORDER_VERSION,
+        seed=seed,
+        seq_len=data.seq_len,
+        packing=data.packing,
+        run_length=run_length(data),
+        min_tokens=data.min_tokens,
+        crop_limits=crop_limits(data.crop),
+        vocab_size=folders[0].vocab_size,
+        tokenizer_hash=tokenizer_hash(folders),
+        pins=pins,
+        segments=[],
+        amendments=[],
+    )
+
+
+def _pins(
+    data: DataSettings, offered: dict[str, Shards], start: Start, found: _Findings
+) -> list[Pin] | None:
+    """The parent's sources, and then the others by name. None if one of them is faulty."""
+    parent, pins, faults = start.parent, [], []
+    old = {pin.name: pin for pin in parent.plan.pins} if parent else {}
+    # A source enters the plan when a phase weights it. Until then it may change or go.
+    entered = {name for s in parent.plan.segments for name in s.quotas} if parent else set()
+    for name in [*old, *sorted(offered.keys() - old.keys(), key=lambda name: name.encode())]:
+        try:
+            if parent and name in entered:
+                found.homes[name] = offered.get(name) or parent.shards_of(name)
+                found.warnings += _appended(found.homes[name], old[name])
+                pins.append(old[name])
+            elif name in offered:
+                since = old[name].since_step if name in old else start.step
+                pins.append(pin_source(offered[name], name, data, since))
+        except LmprepError as error:
+            needed = "" if name in offered else f"this run draws on the source {name!r}, but "
+            faults.append(f"data.shards: {needed}{error}")
+    found.faults += faults
+    return None if faults else pins
+
+
+def _appended(shards: Shards, pin: Pin) -> list[str]:
+    """Check a pinned source, and warn of any tokens that have been added to it."""
+    pinned_sequence(shards, pin, "train")
+    pinned_sequence(shards, pin, "val")
+    if not (more := shards.sequence(pin.name).tokens - pin.tokens):
+        return []
+    return [
+        f"{more:,} tokens were appended to {pin.name!r} after this run pinned it, and are ignored; "
+        "to train on them, add them as a new source and pass --amend"
+    ]
+
+
+def _extended(request: Request, found: _Findings) -> Plan | None:
+    layout = lay_out(request)
+    faults = layout.faults + shortage_faults(request, layout)
+    found.faults += faults
+    found.warnings += layout.warnings
+    return (
+        None if faults else request.done.changed(segments=request.done.segments + layout.segments)
+    )
+
+
+def _continued(request: Request, draft: Draft, start: Start, found: _Findings) -> Plan | None:
+    """The parent's plan if the request comes to the same data, or else an amendment of it."""
+    assert start.parent
+    parent, old = start.parent, start.parent.plan
+    added = [name for name in request.done.sources if name not in old.sources]
+    if not start.amend:
+        # Sources that turn up beside the run's own are no change to its recipe.
+        in_use = {found.homes[name] for name in old.sources if name in found.homes}
+        named = {name for key, name in draft.mentions if key.startswith("phase")}
+        if idle := {name for name in added if found.homes[name] in in_use} - named:
+            found.warnings.append(
+                f"the shards have new sources, which are ignored: {', '.join(sorted(idle))}; "
+                "pass --amend to train on them"
+            )
+            pins = [pin for pin in request.done.pins if pin.name not in idle]
+            done = request.done.changed(pins=pins)
+            request = replace(request, done=done, offered=request.offered - idle)
+    listed = {n for n, home in parent.homes.items() if str(home) in parent.recipe.data.folders}
+    changes = amending.mixture_changes(parent.recipe, draft)
+    changes += [f"data.shards: added the source {n!r}" for n in sorted(request.offered - listed)]
+    changes += [f"data.shards: removed the source {n!r}" for n in sorted(listed - request.offered)]
+
+    whole = old.changed(pins=request.done.pins)
+    if not changes or _same_data(request, whole):
+        return old.changed(pins=[pin for pin in whole.pins if pin.name in old.sources])
+    if not start.amend:
+        found.faults += [f"{c}, which would alter the data. {amending.USE_AMEND}" for c in changes]
+        return None
+    if start.step % old.run_length:
+        found.faults.append(
+            f"data.stream_windows: an amendment falls on a multiple of {old.run_length} steps, and "
+            f"the checkpoint is at step {start.step}; first train the unchanged recipe with "
+            f"--stop-after {start.step - start.step % old.run_length + old.run_length}"
+        )
+        return None
+    done = amending.cut(whole, start.step)
+    amendments = [*done.amendments, Amendment(step=start.step, changes=changes)]
+    done = done.changed(amendments=amendments if start.step else [])
+    return _extended(replace(request, done=done), found)
+
+
+def _same_data(request: Request, old: Plan) -> bool:
+    """Whether the request, made when the plan last changed, would have given this plan."""
+    done = amending.cut(old, old.amendments[-1].step if old.amendments else 0)
+    layout = lay_out(replace(request, done=done))
+    new = done.changed(segments=done.segments + layout.segments)
+    ignored: dict[str, Any] = {"segments": {"__all__": {"requested"}}, "pins": True}
+    same = new.model_dump(exclude=ignored) == old.model_dump(exclude=ignored)
+    return same and not layout.short
+
+
+def _source_warnings(curriculum: Curriculum) -> list[str]:
+    data, planned, warnings = curriculum.recipe.data, curriculum.plan, []
+    natural = any(phase.weights == "natural" for phase in curriculum.recipe.phase)
+    for pin in planned.pins:
+        if natural and not pin.windows:
+            warnings.append(f"{pin.name!r} is left out, as it {why_empty(pin, data)}")
+    ends = planned.cursors_at(planned.steps)
+    nearing = [
+        f"{name!r} at step {step:,} (it ends at {ends[name] / planned.units(name):.2f})"
+        for name, step in sorted(curriculum.warning_steps().items(), key=lambda item: item[1])
+    ]
+    if nearing:
+        more = f", and {len(nearing) - 8} more" if len(nearing) > 8 else ""
+        warnings.append(
+            f"data.warn_epochs: {data.warn_epochs:g} epochs are reached by "
+            f"{', '.join(nearing[:8])}{more}"
+        )
+    return warnings

@@ -1,0 +1,1 @@
+"""`lmprep init`: a first recipe."""

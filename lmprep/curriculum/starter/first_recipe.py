@@ -1,0 +1,198 @@
+"""`lmprep init`: a first recipe, sized so that it trains on the shards as it stands."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lmprep.curriculum.order.pinning import open_folders, pin_source
+from lmprep.curriculum.order.plan import Pin
+from lmprep.curriculum.planning.prepare import prepare_table
+from lmprep.curriculum.recipe.settings import DataSettings
+from lmprep.curriculum.recipe.tables import RecipeError, Table, merged
+from lmprep.curriculum.starter.presets.base import Preset, Sizing
+from lmprep.curriculum.starter.presets.registry import PRESETS
+from lmprep.curriculum.starter.recipe_text import recipe_text
+from lmprep.errors import LmprepError, suggest
+from lmprep.models.registry import resolve_model
+from lmprep.shards.reader import Shards
+from lmprep.storage.files import StrPath, write_atomic
+
+# The `gpt` presets from small to large, each with its sequence length.
+_SIZES = {"tiny": 256, "20m": 512, "50m": 1024, "124m": 1024, "350m": 2048, "1b": 2048}
+_TOKENS_PER_PARAMETER = 20  # the usual rule for the best loss at a given cost
+_MICRO_BATCH_TOKENS = 16384
+_ENOUGH_STEPS = 50  # with fewer, batches shrink
+_FEWEST_STEPS = 20  # with fewer even then, the data repeats
+
+
+def init_recipe(
+    shards: StrPath | Sequence[StrPath],
+    out: StrPath,
+    *,
+    preset: str | None = None,
+    max_tokens: int | None = None,
+    force: bool = False,
+) -> dict[str, Any]:
+    """Write a commented recipe for one pass over one or more shard folders.
+
+    The model and the batch suit the amount of data, or `max_tokens` if that is less. `preset`
+    names a ready recipe to start from instead. A different file at `out` is only replaced with
+    `force`. Returns the recipe's path and its main sizes.
+    """
+    path = Path(out)
+    names = [shards] if isinstance(shards, str | os.PathLike) else shards
+    if preset is not None and preset not in PRESETS:
+        raise LmprepError(f"unknown preset {preset!r}; {suggest(preset, PRESETS)}")
+    if max_tokens is not None and max_tokens < 1:
+        raise LmprepError(f"max_tokens is {max_tokens}; it must be at least 1")
+    if path.is_dir():
+        raise LmprepError(f"{path} is a folder; name a file, such as {path / 'recipe.toml'}")
+    faults: list[str] = []
+    if not (folders := open_folders([Path(name) for name in names], faults)):
+        raise LmprepError("\n".join(faults).replace("data.shards: ", "") or "name a shard folder")
+
+    chosen = PRESETS[preset] if preset else _by_size(folders, max_tokens)
+    table = _fitted(chosen, folders, max_tokens)
+    if not preset:  # it keeps its meaning when the user changes the batch size
+        steps = table["train"].pop("steps")
+        tokens = steps * table["train"]["batch_size"] * table["data"]["seq_len"]
+        table["train"] = {"tokens": tokens} | table["train"]
+    places = [os.path.relpath(s.folder.resolve(), path.parent.resolve()) for s in folders]
+    table["data"] = {"shards": places if len(places) > 1 else places[0]} | table["data"]
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        curriculum = prepare_table(table, path)
+    except RecipeError as error:
+        lines = [f"the preset {preset or 'by size'} does not suit these shards:", *error.faults]
+        raise LmprepError("\n  ".join(lines)) from None
+    _write(path, recipe_text(table, curriculum, chosen.summary).encode(), force)
+    recipe, plan = curriculum.recipe, curriculum.plan
+    return {
+        "recipe": str(path),
+        "family": recipe.model.family,
+        "model_preset": recipe.model.preset,
+        "parameters": recipe.model.parameter_count(plan.vocab_size),
+        "seq_len": plan.seq_len,
+        "batch_size": recipe.train.batch_size,
+        "steps": plan.steps,
+    }
+
+
+def _write(path: Path, content: bytes, force: bool) -> None:
+    if not path.exists() or force:
+        write_atomic(path, content)
+    elif path.read_bytes() != content:
+        raise LmprepError(
+            f"{path} exists and differs from the recipe that would be written; "
+            "name another file, or pass --force to replace it"
+        )
+
+
+def _by_size(folders: list[Shards], max_tokens: int | None) -> Preset:
+    """The largest `gpt` that the tokens can feed, and a batch that grows as their square root."""
+    tokens = sum(shards.sequence(name).tokens for shards in folders for name in shards.sources)
+    tokens = max(min(tokens, max_tokens or tokens), 1)
+
+    def is_fed(size: str) -> bool:
+        parameters = resolve_model({"preset": size}).parameter_count(folders[0].vocab_size)
+        return _TOKENS_PER_PARAMETER * (parameters or 0) <= tokens
+
+    size = ["tiny", *filter(is_fed, _SIZES)][-1]
+    seq_len = _SIZES[size] if tokens >= 10**7 else 128
+    batch_tokens = min(2 ** int(math.log2(4 * math.sqrt(tokens))), 1 << 22)
+    return Preset(
+        summary="The model and the batch were chosen for the number of tokens.",
+        model={"family": "gpt", "preset": size},
+        packing="windows",
+        seq_len=seq_len,
+        batch_size=max(batch_tokens // seq_len, 8),
+        steps=tokens,
+        tables=_cadence,
+    )
+
+
+def _cadence(sizing: Sizing) -> Table:
+    every = min(max(sizing.steps // 400 * 100, 100), 1000)
+    rows = min(sizing.batch_size, _MICRO_BATCH_TOKENS // sizing.seq_len)
+    return {
+        "train": {"micro_batch_size": rows} if rows < sizing.batch_size else {},
+        "checkpoint": {"every_steps": every},
+        "eval": {"every_steps": every},
+    }
+
+
+def _fitted(preset: Preset, folders: list[Shards], max_tokens: int | None) -> Table:
+    """The preset's tables, with its steps, batch and rows cut down to what the data can feed."""
+    limits = Sizing({"": 1}, preset.seq_len, preset.batch_size, preset.steps)
+    data = DataSettings(
+        shards="",
+        seq_len=preset.seq_len,
+        packing="documents" if preset.packing == "documents" else "windows",
+        min_tokens=preset.tables(limits).get("data", {}).get("min_tokens", 2),
+        val_tail=0.01,
+    )
+    sizing = _shrunk(limits, folders, data, max_tokens)
+    pins = _pins(folders, data, sizing.seq_len)
+    if all(max(pin.val_tokens, pin.tail_tokens) <= sizing.seq_len for pin in pins):
+        data = data.model_copy(update={"val_tail": 0.1})  # or no source has a window to test on
+        sizing = _shrunk(limits, folders, data, max_tokens)
+    steps = max(sizing.steps, _affordable(replace(sizing, steps=_FEWEST_STEPS), max_tokens))
+    epochs = steps * sizing.batch_size / sum(sizing.windows.values())
+    data_table = {"seq_len": sizing.seq_len, "packing": preset.packing, "val_tail": data.val_tail}
+    if epochs > 1:
+        data_table["max_epochs"] = math.ceil(epochs)
+    if epochs >= data.warn_epochs:
+        data_table["warn_epochs"] = 0  # using the data up is the point
+    table = {
+        "seed": 0,
+        "data": data_table,
+        "model": dict(preset.model),
+        "train": {"steps": steps, "batch_size": sizing.batch_size},
+    }
+    return merged(table, preset.tables(replace(sizing, steps=steps)))
+
+
+def _pins(folders: list[Shards], data: DataSettings, seq_len: int) -> list[Pin]:
+    data = data.model_copy(update={"seq_len": seq_len})
+    return [pin_source(shards, name, data, 0) for shards in folders for name in shards.sources]
+
+
+def _affordable(sizing: Sizing, max_tokens: int | None) -> int:
+    if max_tokens is None:
+        return sizing.steps
+    return min(sizing.steps, max_tokens // (sizing.batch_size * sizing.seq_len))
+
+
+def _shrunk(
+    limits: Sizing, folders: list[Shards], data: DataSettings, max_tokens: int | None
+) -> Sizing:
+    """Halve the batch and the rows until one epoch has enough steps, or they get absurd."""
+    seq_len, batch_size = limits.seq_len, limits.batch_size
+    while True:
+        windows = {pin.name: pin.windows for pin in _pins(folders, data, seq_len) if pin.windows}
+        steps = min(limits.steps, sum(windows.values()) // batch_size)
+        sizing = Sizing(windows, seq_len, batch_size, steps)
+        sizing = replace(sizing, steps=_affordable(sizing, max_tokens))
+        if sizing.steps >= _ENOUGH_STEPS:
+            return sizing
+        shorter_helps = data.packing == "windows" or sizing.steps < steps
+        if batch_size > 4:
+            batch_size //= 2
+        elif seq_len > 32 and shorter_helps:
+            seq_len //= 2
+        elif batch_size > 1:
+            batch_size //= 2
+        elif sizing.steps:
+            return sizing
+        elif seq_len > 1 and shorter_helps:
+            seq_len //= 2
+        else:
+            unit = "document" if data.packing == "documents" else "source"
+            raise LmprepError(
+                f"{', '.join(str(shards.folder) for shards in folders)}: no {unit} has "
+                f"{data.min_tokens} tokens to train on; add more text"
+            )

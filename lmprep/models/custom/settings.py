@@ -1,0 +1,51 @@
+"""Settings of a user's own model, named as `family = "package.module:build"`."""
+
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from typing import Any
+
+from pydantic import ConfigDict, Field
+
+from lmprep.models.settings import ModelSettings
+
+
+class CustomSettings(ModelSettings):
+    """Any other key of `[model]` is kept, and reaches the user's function in its `config`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    preset: str = Field("", description="Passed to your function, if set.")
+
+    @property
+    def module(self) -> str:
+        return self.family.partition(":")[0]
+
+    @property
+    def function(self) -> str:
+        return self.family.partition(":")[2]
+
+    def config(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"family"} if self.preset else {"family", "preset"})
+
+    def faults(self, *, vocab_size: int, seq_len: int, packing: str) -> list[str]:
+        # Only the top-level name: looking deeper would run the package's code, and so torch.
+        package = self.module.partition(".")[0]
+        if package in sys.modules or importlib.util.find_spec(package):
+            return []
+        return [
+            f"model.family: cannot find the module {package!r}; put it beside the recipe or in "
+            "the working directory, install it, or add its folder to PYTHONPATH"
+        ]
+
+
+def make_importable(recipe_folder: Path) -> None:
+    """Let a user's model be found beside the recipe and in the working directory.
+
+    The folders go last on the path, so that a stray file in them cannot hide a library.
+    """
+    for folder in (recipe_folder.resolve(), Path.cwd()):
+        if str(folder) not in sys.path:
+            sys.path.append(str(folder))
+    importlib.invalidate_caches()

@@ -1,0 +1,1 @@
+"""The default family: a decoder in the shape of Qwen3."""

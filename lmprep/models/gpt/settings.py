@@ -1,0 +1,62 @@
+"""Settings of `gpt`, the default family: a decoder in the shape of Qwen3."""
+
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
+
+from lmprep.models.settings import ModelSettings, rotary_head_faults
+
+
+def _ffn_width(width: int) -> int:
+    """About 8/3 of the width, where SwiGLU costs what a plain feed-forward of 4 widths does."""
+    multiple = 128 if width >= 512 else 32
+    return max(1, round(8 * width / 3 / multiple)) * multiple
+
+
+class GptSettings(ModelSettings):
+    # Names count the blocks and one table of 50,304 tokens, as GPT-2's do.
+    PRESETS: ClassVar[dict[str, dict[str, Any]]] = {
+        "tiny": {"width": 128, "layers": 4, "heads": 4},
+        "20m": {"width": 256, "layers": 8, "heads": 4},
+        "50m": {"width": 512, "layers": 8, "heads": 8},
+        "124m": {"width": 768, "layers": 12, "heads": 12},
+        "350m": {"width": 1024, "layers": 24, "heads": 16},
+        "1b": {"width": 2048, "layers": 18, "heads": 16},
+    }
+
+    family: Literal["gpt"] = Field("gpt", description="The model family.")
+    width: int = Field(gt=0, description="Size of the residual stream.")
+    layers: int = Field(gt=0, description="Number of blocks.")
+    heads: int = Field(gt=0, description="Attention heads; each has width / heads channels.")
+    kv_heads: int = Field(gt=0, description="Key and value heads. Default: as many as `heads`.")
+    ffn_width: int = Field(gt=0, description="Feed-forward size. Default: about 8/3 of `width`.")
+    rope_base: float = Field(10_000.0, gt=1, description="Base of the rotary position angles.")
+    restart_at_documents: bool = Field(
+        False, description="Attention and positions start afresh after each end of document."
+    )
+
+    @classmethod
+    def implied(cls, table: dict[str, Any], folder: Path) -> dict[str, Any]:
+        sizes = cls.PRESETS[table["preset"]] | table
+        width, heads = (
+            value if type(value := sizes[key]) is int and value > 0 else 1
+            for key in ("width", "heads")
+        )
+        return {"kv_heads": heads, "ffn_width": _ffn_width(width)}
+
+    @property
+    def head_size(self) -> int:
+        return self.width // self.heads
+
+    def faults(self, *, vocab_size: int, seq_len: int, packing: str) -> list[str]:
+        faults = rotary_head_faults(self.width, self.heads)
+        if self.heads % self.kv_heads:
+            faults.append(f"model.kv_heads: {self.kv_heads} must divide model.heads ({self.heads})")
+        return faults
+
+    def parameter_count(self, vocab_size: int) -> int:
+        attention = 2 * self.width * self.head_size * (self.heads + self.kv_heads)
+        gains = 2 * self.width + 2 * self.head_size
+        block = attention + 3 * self.width * self.ffn_width + gains
+        return 2 * vocab_size * self.width + self.width + self.layers * block

@@ -1,0 +1,1 @@
+"""A selective state-space model."""

@@ -1,0 +1,1 @@
+"""Gated attention, with convolutions that widen during training."""

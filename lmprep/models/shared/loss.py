@@ -1,0 +1,120 @@
+"""Cross-entropy and z-loss, as sums over the real targets."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lmprep.models.base import IGNORE, Output
+from lmprep.models.shared.layers import at_least_fp32
+
+# Logits alive at once: few enough for a CPU's cache, and enough to keep a GPU busy.
+CPU_CHUNK_LOGITS = 1 << 21
+GPU_CHUNK_LOGITS = 1 << 29
+MAX_CHUNK_ROWS = 8192  # a sum over more rows could overflow fp16, whatever the loss scale
+
+
+def logits_loss(logits: Tensor, target_ids: Tensor, z_loss: float) -> Output:
+    """The loss of logits [..., vocabulary] that a model has already made."""
+    logits = logits.flatten(0, -2).to(at_least_fp32(logits.dtype))
+    targets = target_ids.flatten()
+    loss_sum = F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="sum")
+    if not z_loss:
+        return Output(loss_sum)
+    return Output(loss_sum, z_loss * (logits.logsumexp(-1).square() * (targets != IGNORE)).sum())
+
+
+def head_loss(
+    hidden: Tensor,
+    head_weight: Tensor,
+    target_ids: Tensor,
+    z_loss: float,
+    *,
+    compiled: bool = False,
+) -> Output:
+    """The loss of `hidden @ head_weight.T`, whose logits exist only a chunk at a time.
+
+    Each chunk's gradient is taken while its logits are at hand, so nothing is computed twice.
+    Hence `loss_sum` carries the gradient of `loss_sum + extra_sum`, and `extra_sum` none.
+    """
+    device, dtype = hidden.device.type, head_weight.dtype
+    if torch.is_autocast_enabled(device) and dtype != torch.float64:
+        dtype = torch.get_autocast_dtype(device)
+    training = torch.is_grad_enabled() and (hidden.requires_grad or head_weight.requires_grad)
+    score = partial(_compiled_score() if compiled else _score, z_loss=z_loss)
+    with torch.autocast(device, enabled=False):
+        loss_sum, z_sum = _HeadLoss.apply(
+            hidden.flatten(0, -2), head_weight, target_ids.flatten(), score, dtype, training
+        )
+    return Output(loss_sum, z_loss * z_sum if z_loss else 0.0)
+
+
+def _score(logits: Tensor, targets: Tensor, z_loss: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Summed cross-entropy and squared log-partition, and the gradient at the logits.
+
+    Overwrites `logits`: on a CPU, fresh memory for each pass would cost more than the arithmetic.
+    """
+    real, picked = (targets != IGNORE)[:, None], targets.clamp(min=0)[:, None]
+    work = logits.to(at_least_fp32(logits.dtype))
+    target_logit, peak = work.gather(1, picked), work.amax(-1, keepdim=True)
+    total = work.sub_(peak).exp_().sum(-1, keepdim=True)
+    log_partition = peak + total.log()
+    loss = torch.where(real, log_partition - target_logit, 0)
+    z = torch.where(real, log_partition.square(), 0)
+    factor = real * (1 + 2 * z_loss * log_partition) / total
+    at_target = (target_logit - peak).exp() * factor - real.to(work.dtype)
+    gradient = work.mul_(factor).to(logits.dtype).scatter_(1, picked, at_target.to(logits.dtype))
+    return loss.sum(), z.sum(), gradient
+
+
+@cache
+def _compiled_score() -> Callable[..., tuple[Tensor, Tensor, Tensor]]:
+    """Fused, so that half-precision logits are never written out in fp32."""
+    return torch.compile(_score)
+
+
+class _HeadLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        score: Callable[[Tensor, Tensor], tuple[Tensor, Tensor, Tensor]],
+        dtype: torch.dtype,
+        training: bool,
+    ) -> tuple[Tensor, Tensor]:
+        exact = at_least_fp32(dtype)
+        loss_sum, z_sum = (hidden.new_zeros((), dtype=exact) for _ in range(2))
+        if training:
+            hidden_grad = torch.empty_like(hidden, dtype=exact)
+            weight_grad = torch.zeros_like(weight, dtype=exact)
+            ctx.save_for_backward(hidden_grad, weight_grad)
+        hidden, weight = hidden.to(dtype), weight.to(dtype)
+        budget = CPU_CHUNK_LOGITS if hidden.is_cpu else GPU_CHUNK_LOGITS
+        rows = min(max(budget // len(weight) // 256, 1) * 256, MAX_CHUNK_ROWS)
+        room = hidden.new_empty(min(rows, len(hidden)), len(weight))
+        for start in range(0, len(hidden), rows):
+            chunk = slice(start, start + rows)
+            states = hidden[chunk]
+            logits = torch.mm(states, weight.T, out=room[: len(states)])
+            loss, z, gradient = score(logits, targets[chunk])
+            loss_sum += loss
+            z_sum += z
+            if not training:
+                continue
+            hidden_grad[chunk] = gradient @ weight
+            if dtype == exact:
+                weight_grad.addmm_(gradient.T, states)
+            else:
+                weight_grad += gradient.T @ states
+        ctx.mark_non_differentiable(z_sum)
+        return loss_sum, z_sum
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        hidden_grad, weight_grad = ctx.saved_tensors
+        return hidden_grad * scale, weight_grad * scale, None, None, None, None

@@ -1,0 +1,1 @@
+"""Spiking activations, a decay path and windowed attention."""

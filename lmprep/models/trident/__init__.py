@@ -1,0 +1,1 @@
+"""A byte model that groups bytes into patches and carries a memory."""

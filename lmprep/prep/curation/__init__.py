@@ -1,0 +1,1 @@
+"""Which documents are left out: duplicates, and overlap with evaluation sets."""

@@ -1,0 +1,1 @@
+"""The units of work that make a corpus, with their parts and receipts."""

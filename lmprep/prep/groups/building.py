@@ -1,0 +1,188 @@
+"""Bring every group of a corpus up to date: read, drop duplicates, keep something to train on."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from itertools import takewhile
+from pathlib import Path
+from typing import NamedTuple
+
+from lmprep.errors import LmprepError
+from lmprep.prep.cleaning import no_usable_record
+from lmprep.prep.corpus import WORK_FOLDER, Group, Source, read_part
+from lmprep.prep.groups.layout import Slot
+from lmprep.prep.groups.parts import Destination, split_hashes
+from lmprep.prep.groups.survey import Survey
+from lmprep.prep.groups.tasks import Reading, Rewriting, destination_of, is_intact
+from lmprep.progress import progress
+from lmprep.workers import Runner
+
+
+class _Request(NamedTuple):
+    slot: Slot
+    budget: int | None = None
+    ahead: bool = False
+
+
+def _group(slot: Slot) -> Group:
+    assert slot.group is not None
+    return slot.group
+
+
+def _next_wave(waiting: list[Slot], budget: int, text_per_byte: float) -> Iterator[_Request]:
+    """The next slot, and those after it that should fit in the budget with room to spare."""
+    expected = 0.0
+    for number, slot in enumerate(waiting):
+        expected += 1.5 * text_per_byte * (slot.input_bytes + 1)
+        was_cut = slot.group is not None and slot.group.cut_at is not None
+        if number and (expected > budget or was_cut):
+            return
+        yield _Request(slot, budget, ahead=number > 0)
+
+
+def _waves(queue: list[Slot], budget: int) -> Iterator[list[_Request]]:
+    """What to read together, wave by wave. The outcome is that of reading slots one by one."""
+    done = text_bytes = input_bytes = 0
+    while done < len(queue) and budget:
+        wave = list(
+            _next_wave(queue[done:], budget, text_bytes / (input_bytes + 1) or float("inf"))
+        )
+        yield wave
+        for slot, _, _ in wave:
+            group = slot.group
+            if group is None or not budget:
+                break
+            if group.text_bytes > budget or group.cut_at not in (None, budget):
+                break  # it was allowed more than was left for it, so the next wave reads it again
+            budget = budget - group.text_bytes if group.cut_at is None else 0
+            done += 1
+            text_bytes, input_bytes = text_bytes + group.text_bytes, input_bytes + slot.input_bytes
+    for slot in queue[done:]:
+        slot.group = None
+
+
+class Builder:
+    def __init__(
+        self, out: Path, sources: dict[str, Source], slots: list[Slot], runner: Runner
+    ) -> None:
+        self.sources = dict(sources)
+        self._out, self._slots, self._runner = out, slots, runner
+        self._survey = Survey(runner, slots)
+
+    def build(self, stored: list[Group]) -> list[Group]:
+        """All the groups, given those that the corpus held before."""
+        self._read([_Request(slot) for slot in self._slots if slot.files and not self._limit(slot)])
+        self._read_within_budgets()
+        if any(source.settings.dedup != "none" for source in self.sources.values()):
+            self._reread_after_change(stored)
+            self._check_groups()
+            self._drop_duplicates()
+        else:
+            self._check_groups()
+        for name in self.sources:
+            self._pin_first_document(name)
+        return [_group(slot) for slot in self._slots]
+
+    def _limit(self, slot: Slot) -> int | None:
+        """--max-bytes, which does not apply to the files of --val."""
+        if slot.files and not slot.files[0].held_out:
+            return self.sources[slot.source].max_bytes
+        return None
+
+    def _destination(self, slot: Slot) -> Destination:
+        source = self.sources[slot.source]
+        return destination_of(self._out, slot.source, source, slot.number, slot.files[0].held_out)
+
+    def _read(self, requests: list[_Request], *, reuse: bool = True) -> None:
+        # Large files first, so that the cores finish together. A file's ranges stay in order.
+        requests = sorted(requests, key=lambda request: -request.slot.file_bytes)
+        slots = [request.slot for request in requests]
+        self._survey.cover(slots)
+        readings = (
+            Reading(
+                self._destination(slot),
+                self.sources[slot.source],
+                self._survey.pieces(slot),
+                self._survey.inputs(slot),
+                budget,
+                slot.group if reuse and not slot.is_new else None,
+                ahead,
+            )
+            for slot, budget, ahead in requests
+        )
+        with progress("ingest", sum(slot.input_bytes for slot in slots), "bytes") as advance:
+            for slot, result in zip(slots, self._runner.map(Reading.run, readings), strict=True):
+                if result != "unchanged":
+                    slot.group, slot.is_new = result if isinstance(result, Group) else None, True
+                advance(slot.input_bytes)
+
+    def _read_within_budgets(self) -> None:
+        """Read in waves until each source's budget is spent, and forget the slots beyond."""
+        queues: dict[str, list[Slot]] = defaultdict(list)
+        for slot in filter(self._limit, self._slots):
+            queues[slot.source].append(slot)
+        plans = [_waves(queue, self._limit(queue[0]) or 0) for queue in queues.values()]
+        while requests := [request for plan in plans for request in next(plan, [])]:
+            self._read(requests)
+        self._slots = [slot for slot in self._slots if slot.group]
+
+    def _reread_after_change(self, stored: list[Group]) -> None:
+        """Which copy of a document is the first depends on every group before it."""
+        pairs = zip(self._slots, stored, strict=False)
+        unchanged = len(list(takewhile(lambda pair: pair[0].group is pair[1], pairs)))
+        stale = [slot for slot in self._slots[unchanged:] if not slot.is_new]
+        if unnamed := sorted({slot.source for slot in stale if not slot.files}):
+            raise LmprepError(
+                f"an earlier input of {self._out} has changed, so the duplicates in "
+                f"{', '.join(unnamed)} must be found again; name those sources in this command too"
+            )
+        self._read([_Request(slot, _group(slot).cut_at) for slot in stale], reuse=False)
+
+    def _check_groups(self) -> None:
+        """What no single task can see."""
+        ranges: dict[str, list[Slot]] = defaultdict(list)
+        for slot in self._slots:
+            if not slot.files and not is_intact(_group(slot), self._out):
+                raise LmprepError(
+                    f"a part of the source {slot.source!r} in {self._out} is missing or damaged; "
+                    "name that source in this command too, so that it is made again"
+                )
+            if slot.files and slot.span:
+                ranges[slot.files[0].location.shown].append(slot)
+        for shown, slots in ranges.items():
+            counts = sum((_group(slot).counts.tally() for slot in slots), Counter[str]())
+            if counts["read"] and counts["read"] == counts["missing"] + counts["malformed"]:
+                raise no_usable_record(shown, next(n for s in slots for n in _group(s).notes))
+
+    def _drop_duplicates(self) -> None:
+        from lmprep.prep.curation.duplicates import find_duplicates
+
+        new = [slot for slot in self._slots if slot.is_new]
+        if not new:
+            return
+        work = self._out / WORK_FOLDER
+        stored = [part for s in self._slots if not s.is_new for part in _group(s).parts]
+        near = self.sources[new[0].source].settings.dedup == "near"
+        key, drops = find_duplicates(
+            self._out, stored, [_group(slot).parts for slot in new], self._runner, near=near
+        )
+        rewritings = (
+            Rewriting(self._destination(slot), _group(slot), work, dropped, key)
+            for slot, dropped in zip(new, drops, strict=True)
+        )
+        with progress("writing", sum(_group(s).text_bytes for s in new), "bytes") as advance:
+            for slot, group in zip(new, self._runner.map(Rewriting.run, rewritings), strict=True):
+                slot.group = group
+                advance(group.text_bytes)
+
+    def _pin_first_document(self, name: str) -> None:
+        """If the hash held out all of a source, keep its first document for training."""
+        slots = [s for s in self._slots if s.source == name and s.files and _group(s).parts]
+        slots = [slot for slot in slots if not _group(slot).held_out]
+        if not slots or any(p.split == "train" for slot in slots for p in _group(slot).parts):
+            return
+        first = next(read_part(self._out, _group(slots[0]).parts[0], ["text"]))["text"][:1]
+        pinned = int(split_hashes(first)[0])
+        self.sources[name] = self.sources[name].changed(pinned=pinned)
+        rewritings = [Rewriting(self._destination(s), _group(s), self._out) for s in slots]
+        for slot, group in zip(slots, self._runner.map(Rewriting.run, rewritings), strict=True):
+            slot.group = group

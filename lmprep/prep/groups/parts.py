@@ -1,0 +1,184 @@
+"""Writing parts: the held-out split, and Parquet files that are named after their contents."""
+
+import os
+import re
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+
+from lmprep.prep.cleaning import SCHEMA
+from lmprep.prep.corpus import Part, Split
+from lmprep.prep.texts import each_text, text_buffers, text_sizes
+from lmprep.storage.files import STAGING_SUFFIX, flush, hash_file, scratch, start_flush
+from lmprep.storage.manifests import FileRecord
+
+ROW_GROUP_BYTES = 4 << 20
+PART_ROW_GROUPS = 24
+_DOCUMENT_OVERHEAD = 256  # bytes added to each text, so that a part's documents are bounded too
+_PART_NAME = re.compile(r"\d{5,}-\d{3,}-([0-9a-f]{16})\.parquet")
+
+
+def split_hashes(texts: pa.Array) -> np.ndarray:
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, each_text(texts)), np.uint64, len(texts))
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where the documents of one group go."""
+
+    folder: Path
+    source: str
+    number: int  # of the group within its source
+    val_fraction: float  # 1 for the files of --val
+    pinned: int | None = None
+    temporary: bool = False  # to be read once more, by dedup: keeps every column, and is quick
+
+    def held_out(self, texts: pa.Array) -> np.ndarray:
+        if self.val_fraction in (0, 1):
+            return np.full(len(texts), self.val_fraction == 1)
+        hashes = split_hashes(texts)
+        chosen = hashes < np.uint64(int(self.val_fraction * 2**64))
+        return chosen if self.pinned is None else chosen & (hashes != np.uint64(self.pinned))
+
+
+class _SplitWriter(ExitStack):
+    """Cuts row groups and parts by size alone, so the bytes don't depend on the batching."""
+
+    def __init__(self, destination: Destination, split: Split) -> None:
+        super().__init__()
+        self._destination, self._split = destination, split
+        source = re.sub(r"[^\w-]", "_", destination.source)[:40].strip("_") or "source"
+        self._folder = f"{split}/{source}"
+        self._waiting: list[pa.RecordBatch] = []
+        self._waiting_bytes = 0
+        self._writer: pq.ParquetWriter | None = None
+        self.parts: list[Part] = []
+
+    def add(self, batch: pa.RecordBatch) -> None:
+        while len(batch):
+            size = len(text_buffers(batch["text"])[0]) + len(batch) * _DOCUMENT_OVERHEAD
+            taken, room = len(batch), ROW_GROUP_BYTES - self._waiting_bytes
+            if size > room:
+                totals = np.cumsum(text_sizes(batch["text"]) + _DOCUMENT_OVERHEAD)
+                taken = int(np.searchsorted(totals, room)) + 1
+                size = int(totals[taken - 1])
+            self._waiting.append(batch.slice(0, taken))
+            self._waiting_bytes += size
+            batch = batch.slice(taken)
+            if size >= room:
+                self._write_row_group()
+
+    def write_rest(self) -> None:
+        if self._waiting:
+            self._write_row_group()
+
+    def finish(self) -> list[Part]:
+        self.write_rest()
+        if self._writer:
+            self._close_part(self._writer)
+        return self.parts
+
+    def _open_part(self, schema: pa.Schema) -> pq.ParquetWriter:
+        self._aside = self.enter_context(scratch(self._destination.folder / self._folder / "part"))
+        self._documents = self._text_bytes = 0
+        temporary = self._destination.temporary
+        self._sink = self.enter_context(pa.OSFile(os.fsencode(self._aside), "w"))
+        writer = pq.ParquetWriter(
+            self._sink,
+            schema,
+            compression="snappy" if temporary else "zstd",
+            compression_level=None if temporary else 1,
+            use_dictionary=["file"],
+            write_statistics=False,
+            write_page_checksum=True,
+        )
+        return self.enter_context(writer)
+
+    def _write_row_group(self) -> None:
+        several = len(self._waiting) > 1
+        batch = pa.concat_batches(self._waiting) if several else self._waiting[0]
+        self._writer = self._writer or self._open_part(batch.schema)
+        self._writer.write_batch(batch)
+        start_flush(self._sink.fileno())
+        self._documents += len(batch)
+        self._text_bytes += self._waiting_bytes - len(batch) * _DOCUMENT_OVERHEAD
+        self._waiting, self._waiting_bytes = [], 0
+        size = self._text_bytes + self._documents * _DOCUMENT_OVERHEAD
+        if size >= PART_ROW_GROUPS * ROW_GROUP_BYTES:
+            self._close_part(self._writer)
+
+    def _close_part(self, writer: pq.ParquetWriter) -> None:
+        writer.close()
+        self._writer = None
+        self._sink.close()
+        where, digest = self._destination, hash_file(self._aside)
+        path = f"{self._folder}/{where.number:05}-{len(self.parts):03}-{digest[:16]}.parquet"
+        file = FileRecord(path=path, size=self._aside.stat().st_size, hash=digest)
+        if file.fault(where.folder):
+            flush(self._aside)
+            self._aside.replace(where.folder / path)  # `flush_names` follows
+        self.close()
+        self.parts.append(
+            Part(
+                source=where.source,
+                split=self._split,
+                file=file,
+                documents=self._documents,
+                text_bytes=self._text_bytes,
+            )
+        )
+
+
+def _select(batch: pa.RecordBatch, chosen: np.ndarray) -> list[pa.RecordBatch]:
+    """The chosen rows: as slices, which copy nothing, unless there would be many.
+
+    A few rows are copied: while they wait for a row group, slices would keep their whole batch.
+    """
+    runs = np.flatnonzero(np.diff(chosen, prepend=False, append=False)).reshape(-1, 2).tolist()
+    if len(runs) > 32:
+        return [batch.filter(chosen)]
+    slices = [batch.slice(start, stop - start) for start, stop in runs]
+    return [pa.concat_batches(slices)] if slices and chosen.mean() < 0.5 else slices
+
+
+def write_parts(batches: Iterable[pa.RecordBatch], destination: Destination) -> list[Part]:
+    with _SplitWriter(destination, "train") as train, _SplitWriter(destination, "val") as val:
+        for batch in filter(len, batches):
+            batch = batch if destination.temporary else batch.select(SCHEMA.names)
+            held_out = destination.held_out(batch["text"])
+            for writer, chosen in (train, ~held_out), (val, held_out):
+                for run in _select(batch, chosen):
+                    writer.add(run)
+        val.write_rest()  # so that the disk works on both splits while `train` waits for it
+        return train.finish() + val.finish()
+
+
+def flush_names(folder: Path, parts: Iterable[Part]) -> None:
+    """Once for each folder of parts, before a manifest lists them: tasks need not each wait."""
+    for holder in {(folder / part.file.path).parent for part in parts}:
+        flush(holder)
+
+
+def remove_unlisted(folder: Path, keep: Iterable[Part], known: Iterable[Part]) -> None:
+    """Delete the parts that `keep` doesn't list: those `known`, and those of killed runs.
+
+    A file whose name holds the hash of its own contents can only be ours.
+    """
+    wanted = {folder / part.file.path for part in keep}
+    ours = {folder / part.file.path for part in known}
+    for split in folder / "train", folder / "val":
+        for half_written in split.glob(f"*/.*{STAGING_SUFFIX}"):  # by a Ray worker that died
+            half_written.unlink(missing_ok=True)
+        for path in sorted(set(split.glob("*/*.parquet")) - wanted):
+            named = _PART_NAME.fullmatch(path.name)
+            if named and (path in ours or hash_file(path).startswith(named[1])):
+                path.unlink()
+                for emptied in path.parent, split:
+                    if not any(emptied.iterdir()):
+                        emptied.rmdir()

@@ -1,0 +1,102 @@
+"""A quick pass over the inputs: hash them, and count the lines before each range of a large one."""
+
+import codecs
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from lmprep.prep.corpus import Input
+from lmprep.prep.groups.layout import Slot
+from lmprep.prep.readers.base import InputFile, Piece
+from lmprep.prep.readers.decoding import whole_lines
+from lmprep.prep.readers.json_records import BLANK
+from lmprep.progress import progress
+from lmprep.storage.files import hash_json, new_hash
+from lmprep.storage.streams import BLOCK_BYTES, read_span
+from lmprep.workers import Runner
+
+
+class _Scan(NamedTuple):
+    hash: str
+    lines: int = 0
+    records: int = 0
+
+
+def _scan_span(file: InputFile, span: tuple[int, int]) -> _Scan:
+    digest, lines, blanks = new_hash(), 0, 0
+    if file.format == "parquet":
+        for block in read_span(file.location, span, whole_lines=False):
+            digest.update(block)
+        return _Scan(digest.hexdigest())
+
+    def blocks() -> Iterator[bytes]:
+        for number, block in enumerate(read_span(file.location, span, whole_lines=True)):
+            digest.update(block)
+            yield block if number or span[0] else block.removeprefix(codecs.BOM_UTF8)
+
+    shown = file.location.shown + (f", counting from byte {span[0]:,}" if span[0] else "")
+    for some in whole_lines(blocks(), shown):
+        lines += len(some)
+        if file.format != "text":
+            blanks += sum(not line.strip(BLANK) for line in some if line[0] in BLANK)
+    return _Scan(digest.hexdigest(), lines, lines - blanks)
+
+
+def identify(file: InputFile) -> str:
+    """A hash of a local file's bytes, or of what its server says of a remote one."""
+    if not file.location.is_local:
+        return hash_json([file.location.size, file.location.version])
+    digest = new_hash()
+    with file.location.open() as opened:
+        while block := opened.read(min(BLOCK_BYTES, (file.location.size or 0) + 1)):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def _scan(task: tuple[list[InputFile], tuple[int, int] | None]) -> list[_Scan]:
+    files, span = task
+    if span and files[0].location.is_local:
+        return [_scan_span(files[0], span)]
+    return [_Scan(identify(file)) for file in files]
+
+
+@dataclass
+class Survey:
+    """Looks at each file once, when it is first needed: --max-bytes may never reach it."""
+
+    runner: Runner
+    slots: list[Slot]
+    _scans: dict[str, dict[tuple[int, int] | None, _Scan]] = field(default_factory=dict)
+
+    def cover(self, wanted: Iterable[Slot]) -> None:
+        labels = {file.label for slot in wanted for file in slot.files} - self._scans.keys()
+        slots = [slot for slot in self.slots if slot.files and slot.files[0].label in labels]
+        scans: dict[str, dict[tuple[int, int] | None, _Scan]] = defaultdict(dict)
+        results = self.runner.map(_scan, ((slot.files, slot.span) for slot in slots))
+        with progress("checking inputs", sum(s.input_bytes for s in slots), "bytes") as advance:
+            for slot, found in zip(slots, results, strict=True):
+                for file, scan in zip(slot.files, found, strict=True):
+                    scans[file.label][slot.span] = scan
+                advance(slot.input_bytes)
+        self._scans |= scans
+
+    def inputs(self, slot: Slot) -> list[Input]:
+        return [
+            Input(file=f.label, format=f.format, size=f.location.size, hash=self._identity(f))
+            for f in slot.files
+        ]
+
+    def _identity(self, file: InputFile) -> str:
+        hashes = [scan.hash for scan in self._scans[file.label].values()]
+        return hashes[0] if len(hashes) == 1 else hash_json(hashes)
+
+    def pieces(self, slot: Slot) -> list[Piece]:
+        if slot.span is None:
+            return [Piece(file) for file in slot.files]
+        [file] = slot.files
+        before = [
+            scan for span, scan in self._scans[file.label].items() if span and span < slot.span
+        ]
+        rows, lines = sum(scan.records for scan in before), sum(scan.lines for scan in before)
+        return [Piece(file, slot.span, rows, lines + 1)]

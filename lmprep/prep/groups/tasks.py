@@ -1,0 +1,156 @@
+"""The tasks that make one group. Each leaves a receipt, so a rerun after a kill skips it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+
+from lmprep.errors import LmprepError
+from lmprep.prep.cleaning import Cleaner
+from lmprep.prep.corpus import COLUMNS, FAULTS, WORK_FOLDER, Counts, Group, Input, Source, read_part
+from lmprep.prep.groups.parts import Destination, write_parts
+from lmprep.prep.readers.base import Piece
+from lmprep.storage.files import hash_json, write_receipt
+
+
+def is_intact(group: Group, folder: Path) -> bool:
+    return not any(part.file.fault(folder) for part in group.parts)
+
+
+def destination_of(
+    out: Path, name: str, source: Source, number: int, held_out: bool
+) -> Destination:
+    fraction = 1 if held_out else source.settings.val_fraction
+    return Destination(out, name, number, fraction, source.pinned)
+
+
+def _read_receipt(path: Path, folder: Path) -> Group | None:
+    try:
+        group = Group.from_json(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None
+    return group if is_intact(group, folder) else None
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Read some inputs into parts. With dedup these are temporary, and a `Rewriting` follows."""
+
+    destination: Destination
+    source: Source
+    pieces: list[Piece]
+    inputs: list[Input]
+    budget: int | None  # the most text that it may keep
+    stored: Group | None  # what the corpus holds for these inputs
+    ahead: bool = False  # of a budget that may run out first, so that a fault may never matter
+
+    @property
+    def key(self) -> str:
+        first = self.pieces[0]
+        inputs = [(each.file, each.format, each.hash) for each in self.inputs]
+        return hash_json([self.source.settings.plain(), inputs, first.span, first.file.held_out])
+
+    def would_give(self, group: Group) -> bool:
+        """Whether reading again would only make `group` again."""
+        if self.source.on_error == "fail" and any(f in group.counts.dropped for f in FAULTS):
+            return False
+        if group.cut_at is None:
+            fits = self.budget is None or group.text_bytes <= self.budget
+        else:
+            fits = group.cut_at == self.budget
+        return fits and group.key == self.key
+
+    def run(self) -> Group | Literal["unchanged", "failed"]:
+        try:
+            return self._reuse_or_read() or "unchanged"
+        except LmprepError:
+            if self.ahead:
+                return "failed"
+            raise
+
+    def _reuse_or_read(self) -> Group | None:
+        to = self.destination
+        if self.stored and self.would_give(self.stored) and is_intact(self.stored, to.folder):
+            return None
+        work = to.folder / WORK_FOLDER
+        if self.source.settings.dedup != "none":
+            to = replace(to, folder=work, val_fraction=0, temporary=True)
+        receipt = work / "receipts" / f"{hash_json([self.key, to.number, to.pinned])}.json"
+        if (done := _read_receipt(receipt, to.folder)) and self.would_give(done):
+            return done
+        group = self._read(to, work)
+        write_receipt(receipt, group.to_json())
+        return group
+
+    def _read(self, to: Destination, work: Path) -> Group:
+        settings, first = self.source.settings, self.pieces[0]
+        is_excluded = None
+        if settings.exclude and not first.file.held_out:
+            from lmprep.prep.curation.exclusion import load_exclusions
+
+            is_excluded = load_exclusions(work, settings.exclude)
+        cleaner = Cleaner(
+            self.pieces,
+            settings,
+            skip_faults=self.source.on_error == "skip",
+            budget=self.budget,
+            is_excluded=is_excluded,
+        )
+        parts = write_parts(cleaner.batches(), to)
+        return Group(
+            source=to.source,
+            held_out=first.file.held_out,
+            inputs=self.inputs,
+            span=first.span,
+            key=self.key,
+            cut_at=self.budget if cleaner.cut else None,
+            text_bytes=cleaner.text_bytes,
+            counts=Counts.of(cleaner.tally),
+            notes=cleaner.notes,
+            binaries=cleaner.binaries,
+            parts=parts,
+        )
+
+
+@dataclass(frozen=True)
+class Rewriting:
+    """Write a group's documents again: without its duplicates, or split another way."""
+
+    destination: Destination
+    group: Group  # all its parts are of one split
+    folder: Path  # that holds its parts
+    drops: Callable[[], dict[str, np.ndarray]] | None = None  # sorted positions, by reason
+    drops_key: str = ""
+
+    def run(self) -> Group:
+        to = self.destination
+        name = hash_json([self.group.plain(), self.drops_key, to.number, to.pinned])
+        receipt = to.folder / WORK_FOLDER / "receipts" / f"{name}.json"
+        if done := _read_receipt(receipt, to.folder):
+            return done
+        tally = self.group.counts.tally()
+        drops = self.drops() if self.drops else {}
+        tally.update({reason: len(positions) for reason, positions in drops.items()})
+        columns = [*COLUMNS, "repaired"] if self.drops else COLUMNS
+
+        def kept(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+            start = 0
+            for batch in batches:
+                keep = np.ones(len(batch), bool)
+                for positions in drops.values():
+                    low, high = np.searchsorted(positions, [start, start + len(batch)])
+                    keep[positions[low:high] - start] = False
+                start += len(batch)
+                if not keep.all():
+                    tally["repaired"] -= batch["repaired"].filter(~keep).true_count
+                    batch = batch.filter(keep)
+                yield batch
+
+        batches = (b for part in self.group.parts for b in read_part(self.folder, part, columns))
+        parts = write_parts(kept(batches), to)
+        group = self.group.changed(parts=parts, counts=Counts.of(tally))
+        write_receipt(receipt, group.to_json())
+        return group

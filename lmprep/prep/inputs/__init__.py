@@ -1,0 +1,1 @@
+"""From the arguments of `ingest` to sources and their files."""

@@ -1,1 +1,0 @@
-"""Other tools' token files: how to tell them apart and where their tokens are."""

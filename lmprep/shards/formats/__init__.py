@@ -1,0 +1,1 @@
+"""The files in a shards folder, one module for each."""

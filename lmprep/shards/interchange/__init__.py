@@ -1,0 +1,1 @@
+"""Other tools' token files, in and out."""

@@ -1,0 +1,178 @@
+"""Describe other tools' files in lmprep's terms: flat ones in place, lists as new shards."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from lmprep.progress import progress
+from lmprep.shards.flat import FlatTokens, Piece
+from lmprep.shards.formats.megatron import index_blocks
+from lmprep.shards.formats.origins import Origins
+from lmprep.shards.formats.token_files import TokenFileReader
+from lmprep.shards.identity import block_bounds
+from lmprep.shards.interchange.finding import Found
+from lmprep.shards.interchange.flat_files import FlatFile
+from lmprep.shards.interchange.list_files import count_rows, parquet_rows, pt_rows
+from lmprep.shards.manifest import Segment, SourceSplit, Span, TokenFile, file_name, id_dtype
+from lmprep.shards.scanning import check_ids, digest_of
+from lmprep.shards.write.shard_files import (
+    DEFAULT_SHARD_TOKENS,
+    MAX_SHARD_DOCUMENTS,
+    Documents,
+    write_blocks,
+    write_shards,
+)
+from lmprep.storage.files import hash_file, hash_json
+from lmprep.workers import Runner
+
+FlatRange = tuple[FlatFile, int, int]
+
+_SEGMENT_TOKENS = 1 << 30
+
+
+def stem_of(source: str, split: str) -> str:
+    return f"{file_name(source)}/{split}"
+
+
+def stored_path(path: Path, folder: Path) -> str:
+    return os.path.relpath(path.parent.resolve() / path.name, folder)
+
+
+@dataclass
+class Adopter:
+    """Gathers the `sequences`, `files` and row `counts` of one import."""
+
+    folder: Path
+    vocab_size: int
+    runner: Runner
+    sequences: list[SourceSplit] = field(default_factory=list)
+    files: dict[str, TokenFile] = field(default_factory=dict)
+    counts: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+
+    def record_files(self, files: list[FlatFile]) -> None:
+        sizes = [file.path.stat().st_size for file in files]
+        with progress("hash", sum(sizes), "bytes") as advance:
+            hashes = self.runner.map(hash_file, (file.path for file in files))
+            for file, size, digest in zip(files, sizes, hashes, strict=True):
+                path = stored_path(file.path, self.folder)
+                self.files[path] = TokenFile(
+                    path=path,
+                    size=size,
+                    hash=digest,
+                    dtype=file.dtype,
+                    tokens=file.tokens,
+                    offset=file.offset,
+                    stride=file.stride,
+                    in_place=True,
+                )
+                advance(size)
+
+    def use_in_place(
+        self, source: str, split: str, ranges: list[FlatRange], eod_id: int | None
+    ) -> None:
+        paths = {file.path: stored_path(file.path, self.folder) for file, _, _ in ranges}
+        spans = [Span(paths[file.path], start, stop) for file, start, stop in ranges]
+        readers = {path: TokenFileReader(self.folder, self.files[path]) for path in paths.values()}
+        pieces = [Piece(readers[path], start, stop) for path, start, stop in spans]
+        tokens = FlatTokens(pieces, id_dtype(self.vocab_size))
+
+        indexed = True
+        if all(file.bounds for file, _, _ in ranges):
+            bounds = self._stated_bounds(source, ranges)
+        elif eod_id is not None:
+            bounds = self._found_bounds(source, tokens, eod_id)
+        else:
+            indexed, bounds = False, iter([block_bounds(tokens.tokens)])
+        stem = stem_of(source, split) if indexed else None
+        cuts = enumerate(cut for stretch in bounds for cut in _segment_bounds(stretch))
+        segments = []
+        with progress(f"check {source}", tokens.tokens, "tokens") as advance:
+            for segment in self.runner.map(partial(self._segment, tokens, stem), cuts):
+                segments.append(segment)
+                advance(segment.tokens)
+        self.sequences.append(SourceSplit.of(source, split, spans, segments))
+
+    def _stated_bounds(self, source: str, ranges: list[FlatRange]) -> Iterator[np.ndarray]:
+        start = 0
+        for file, _, _ in ranges:
+            assert file.bounds
+            bounds = file.bounds()
+            lengths = np.diff(bounds)
+            count_rows(self.counts[source], lengths)
+            yield start + np.append(0, bounds[1:][lengths > 0])
+            start += file.tokens
+
+    def _found_bounds(self, source: str, tokens: FlatTokens, eod_id: int) -> Iterator[np.ndarray]:
+        """A document ends after each `eod_id`, and at the end of all."""
+        found, start = [np.zeros(1, np.int64)], 0
+        with progress(f"find documents in {source}", tokens.tokens, "tokens") as advance:
+            for ids in tokens.chunks():
+                found.append(start + 1 + np.flatnonzero(ids == eod_id))
+                start += len(ids)
+                advance(len(ids))
+        bounds = np.concatenate(found)
+        bounds = np.append(bounds[bounds < start], start)
+        count_rows(self.counts[source], np.diff(bounds))
+        yield bounds
+
+    def _segment(
+        self, tokens: FlatTokens, stem: str | None, cut: tuple[int, np.ndarray]
+    ) -> Segment:
+        number, bounds = cut
+        count, digest = int(bounds[-1] - bounds[0]), digest_of(tokens, bounds, self.vocab_size)
+        if stem is None:
+            return Segment(tokens=count, digest=digest)
+        blocks = index_blocks(np.diff(bounds), tokens.dtype.name)
+        index = write_blocks(self.folder, f"{stem}-{number:05}.idx", blocks)
+        return Segment(tokens=count, digest=digest, documents=len(bounds) - 1, index=index)
+
+    def convert(self, source: str, split: str, files: list[Found], column: str | None) -> None:
+        documents = self._documents(source, files, column)
+        stem, dtype = stem_of(source, split), id_dtype(self.vocab_size)
+        inputs = hash_json(list(self.runner.map(hash_file, (file.path for file in files))))
+        shards = write_shards(self.folder, stem, documents, dtype, DEFAULT_SHARD_TOKENS, inputs)
+        self.files |= {shard.file.path: shard.file for shard in shards}
+        spans = [Span(shard.file.path, 0, shard.file.tokens) for shard in shards]
+        if shards:
+            self.sequences.append(SourceSplit.of(source, split, spans, [s.segment for s in shards]))
+
+    def _documents(
+        self, source: str, files: list[Found], column: str | None
+    ) -> Iterator[Documents]:
+        with progress(f"convert {source}", None, "tokens") as advance:
+            for file in files:
+                row = 0
+                rows = (
+                    pt_rows(file.path) if file.format == "pt" else parquet_rows(file.path, column)
+                )
+                for ids, lengths, nulls in rows:
+                    _check_rows(ids, lengths, self.vocab_size, file.path, row)
+                    count_rows(self.counts[source], lengths, nulls)
+                    kept = np.flatnonzero(lengths)
+                    name = f"{source}/{file.name.removeprefix(f'{source}/')}"
+                    origins = Origins([name], np.zeros(len(kept), "<u4"), row + kept)
+                    yield Documents(ids.astype(id_dtype(self.vocab_size)), lengths[kept], origins)
+                    row += len(lengths)
+                    advance(len(ids))
+
+
+def _check_rows(
+    ids: np.ndarray, lengths: np.ndarray, vocab_size: int, path: Path, first_row: int
+) -> None:
+    if len(bad := np.flatnonzero((ids < 0) | (ids >= vocab_size))):
+        row = int(lengths.cumsum().searchsorted(bad[0], "right"))
+        check_ids(ids[lengths[:row].sum() :], vocab_size, f"row {first_row + row} of {path}")
+
+
+def _segment_bounds(bounds: np.ndarray) -> Iterator[np.ndarray]:
+    """Cut the bounds of many documents into those of segments, which are checked in parallel."""
+    while len(bounds) > 1:
+        fitting = int(bounds.searchsorted(bounds[0] + _SEGMENT_TOKENS, "right")) - 1
+        count = min(max(fitting, 1), MAX_SHARD_DOCUMENTS)
+        yield bounds[: count + 1]
+        bounds = bounds[count:]

@@ -1,0 +1,105 @@
+"""Turn one split's `bin` shards into `pt` files, keeping those that an earlier run finished.
+
+Rows run on across shards, so their places are known only when all before them is encoded. A
+segment's file holds the rows that end in it: it depends on nothing later, and outlives appends.
+"""
+
+from dataclasses import dataclass
+from itertools import accumulate, groupby
+from pathlib import Path
+
+import numpy as np
+
+from lmprep.shards.flat import FlatTokens, Piece
+from lmprep.shards.formats.pt import rows_path, tokens_in_rows, write_ending, write_rows
+from lmprep.shards.formats.token_files import TokenFileReader
+from lmprep.shards.manifest import Segment, ShardsManifest, TokenFile
+from lmprep.shards.write.shard_files import Shard
+from lmprep.shards.write.workspace import Workspace
+from lmprep.storage.manifests import FileRecord
+from lmprep.workers import Runner
+
+
+@dataclass(frozen=True)
+class Packed:
+    """The start of a split that is already in `pt` files."""
+
+    tasks: int
+    segments: list[Segment]
+    files: list[TokenFile]
+    tail: np.ndarray  # the tokens of `segments` that are not in `files`
+
+
+def packed_start(
+    workspace: Workspace[ShardsManifest], name: tuple[str, str], keys: list[str], stride: int
+) -> Packed:
+    """The most tasks, from the first on, whose keys are unchanged and whose files are sound."""
+    nothing = Packed(0, [], [], np.empty(0, np.uint16))
+    previous, folder = workspace.previous, workspace.folder
+    stored = previous.find(*name) if previous else None
+    if not previous or not stored:
+        return nothing
+    by_path = {file.path: file for file in previous.files}
+    sound: list[TokenFile] = []
+    for span in stored.spans:
+        if by_path[span.file].fault(folder):
+            break
+        sound.append(by_path[span.file])
+    readable = FlatTokens.of_files(folder, sound, sound[0].dtype if sound else "uint16")
+
+    segments: list[Segment] = []
+    tasks = tokens = 0
+    for key, (made_from, group) in zip(
+        keys, groupby(stored.segments, lambda segment: segment.made_from), strict=False
+    ):
+        made = list(group)
+        end = tokens + sum(segment.tokens for segment in made)
+        sidecars = (file for segment in made for file in (segment.index, segment.origins) if file)
+        if key != made_from or end > readable.tokens or any(f.fault(folder) for f in sidecars):
+            break
+        segments += made
+        tasks, tokens = tasks + 1, end
+    if not tasks:
+        return nothing
+    in_rows = tokens_in_rows(tokens, stride)
+    ends = accumulate(file.tokens for file in sound)
+    files = [file for file, end in zip(sound, ends, strict=True) if end <= in_rows]
+    return Packed(tasks, segments, files, readable.read(in_rows, tokens))
+
+
+@dataclass(frozen=True)
+class _Rows:
+    path: str
+    before: np.ndarray  # the tail of everything before this shard
+    shard: Piece
+    stride: int
+
+
+def _write(rows: _Rows) -> TokenFile:
+    reader, start, stop = rows.shard
+    ids = np.concatenate([rows.before, reader.read(start, stop)], dtype=reader.file.dtype)
+    return write_rows(reader.folder, rows.path, ids, rows.stride)
+
+
+def pack(
+    folder: Path,
+    runner: Runner,
+    name: tuple[str, str],
+    start: Packed,
+    shards: list[Shard],
+    stride: int,
+) -> tuple[list[TokenFile], FileRecord]:
+    """The split's token files, the tail last, and its `shard_index.json`."""
+    tail = start.tail
+    todo: list[_Rows] = []
+    for shard in shards:
+        reader, tokens = TokenFileReader(folder, shard.file), shard.file.tokens
+        if in_rows := tokens_in_rows(len(tail) + tokens, stride):
+            path = rows_path(*name, len(start.files) + len(todo))
+            todo.append(_Rows(path, tail, Piece(reader, 0, tokens), stride))
+            tail = reader.read(in_rows - len(tail), tokens).copy()
+        else:
+            tail = np.concatenate([tail, reader.read(0, tokens)], dtype=shard.file.dtype)
+    files = [*start.files, *runner.map(_write, todo)]
+    tail_file, index = write_ending(folder, *name, files, tail, stride)
+    return [*files, tail_file], index

@@ -1,0 +1,1 @@
+"""Bytes at rest: atomic files, locks, manifests, compressed and remote bytes, and the Hub."""

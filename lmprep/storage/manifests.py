@@ -1,0 +1,132 @@
+"""What all output folders share: a versioned, self-checking `manifest.json`, written last."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from lmprep.errors import LmprepError
+from lmprep.storage.files import (
+    LOCK_NAME,
+    hash_file,
+    hash_json,
+    new_hash,
+    staged,
+    start_flush,
+    write_atomic,
+)
+from lmprep.storage.records import Record
+
+MANIFEST_NAME = "manifest.json"
+_FLUSH_BYTES = 2 << 20
+
+
+class FileRecord(Record, frozen=True):
+    """A stored file. `path` is relative to the folder of the manifest that lists it."""
+
+    path: str
+    size: int
+    hash: str
+
+    @classmethod
+    def of(cls, folder: Path, path: str) -> "FileRecord":
+        return FileRecord(
+            path=path, size=(folder / path).stat().st_size, hash=hash_file(folder / path)
+        )
+
+    def fault(self, folder: Path, *, contents: bool = True) -> str | None:
+        """What is wrong with the file, if anything. Without `contents`, its bytes go unread."""
+        path = folder / self.path
+        if not path.is_file():
+            return f"{path} is missing"
+        if (size := path.stat().st_size) != self.size:
+            return f"{path} has {size:,} bytes, but its manifest says {self.size:,}"
+        if contents and hash_file(path) != self.hash:
+            return f"{path} has changed: its hash differs from the one in its manifest"
+        return None
+
+
+def write_blocks(folder: Path, path: str, blocks: Iterable[bytes | memoryview]) -> FileRecord:
+    """Write a file atomically, hashing it on the way."""
+    digest, size, flushed = new_hash(), 0, 0
+    with staged(folder / path) as aside, aside.open("wb") as file:
+        for block in blocks:
+            digest.update(block)
+            size += file.write(block)
+            if size - flushed >= _FLUSH_BYTES:
+                start_flush(file.fileno())
+                flushed = size
+    return FileRecord(path=path, size=size, hash=digest.hexdigest())
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        stored = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise LmprepError(f"{path} is damaged ({error}); restore it from a copy") from None
+    if not isinstance(stored, dict) or not isinstance(stored.get("kind"), str):
+        raise LmprepError(f"{path} is damaged, or lmprep did not write it; check the path")
+    return stored
+
+
+def folder_kind(folder: Path) -> str | None:
+    """What a finished folder holds ("corpus", "shards", ...); None if it has no manifest."""
+    path = folder / MANIFEST_NAME
+    return str(_read_json(path)["kind"]) if path.is_file() else None
+
+
+def no_manifest(folder: Path, command: str = "lmprep") -> LmprepError:
+    """The error for a folder that should have been finished by `command`."""
+    if not folder.exists():
+        return LmprepError(f"{folder} does not exist; check the path, or make it with {command}")
+    if (folder / LOCK_NAME).exists():
+        return LmprepError(
+            f"{folder} is unfinished: {folder / MANIFEST_NAME} is missing. "
+            f"Run the same {command} command again; finished work is kept"
+        )
+    return LmprepError(f"{folder / MANIFEST_NAME} is missing; name a folder made by {command}")
+
+
+class Manifest(Record, frozen=True):
+    """The stored form adds `kind`, `format_version` and a `checksum` of all the rest."""
+
+    KIND: ClassVar[str]
+    MADE_BY: ClassVar[str]  # the command, for messages
+    VERSION: ClassVar[int] = 1
+
+    def stored_files(self) -> list[FileRecord]:
+        """Every file that this manifest vouches for."""
+        raise NotImplementedError
+
+    def write(self, folder: Path) -> None:
+        stored = {"kind": self.KIND, "format_version": self.VERSION}
+        stored |= self.checked().plain()
+        stored["checksum"] = hash_json(stored)
+        write_atomic(folder / MANIFEST_NAME, json.dumps(stored, indent=1) + "\n")
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        path = folder / MANIFEST_NAME
+        if not path.is_file():
+            raise no_manifest(folder, f"`{cls.MADE_BY}`")
+        stored = _read_json(path)
+        checksum, version = stored.pop("checksum", None), stored.get("format_version")
+        if isinstance(version, int) and version > cls.VERSION:
+            raise LmprepError(
+                f"{path} has format version {version}, and this lmprep reads up to "
+                f"{cls.VERSION}; upgrade lmprep"
+            )
+        if checksum != hash_json(stored):
+            raise LmprepError(
+                f"{path} is damaged or was edited (its checksum differs); restore it from a copy"
+            )
+        if (kind := stored.pop("kind")) != cls.KIND:
+            raise LmprepError(
+                f"{folder} is a {kind} folder, not a {cls.KIND} folder; "
+                f"name one made by `{cls.MADE_BY}`"
+            )
+        del stored["format_version"]
+        try:
+            return cls.from_plain(stored)
+        except ValueError as error:
+            raise LmprepError(f"cannot read {path}; upgrade lmprep. {error}") from None

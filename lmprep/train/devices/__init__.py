@@ -1,0 +1,1 @@
+"""Where a model runs: ranks, precision, sharding and memory."""

@@ -1,0 +1,128 @@
+"""How a model is placed and run: precision, recomputation, compilation, DDP or FSDP2."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+from lmprep.curriculum.recipe.training_settings import TrainSettings
+from lmprep.errors import LmprepError
+from lmprep.models.base import LanguageModel, Output
+from lmprep.models.custom.model import CustomModel
+from lmprep.train.devices.world import World
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+# FSDP2 hooks the tensors that a model returns, and older releases look only inside known types.
+torch.export.register_dataclass(Output)
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """All of a tensor that may be sharded. Every rank must call this."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def placed_like(tensor: Tensor, like: Tensor) -> Tensor:
+    """A whole tensor on the device of `like`; sharded as it is, if their shapes agree."""
+    tensor = tensor.to(like.device)
+    if isinstance(like, DTensor) and tensor.shape == like.shape:
+        return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None)
+    return tensor
+
+
+def choose_precision(choice: str, device: torch.device) -> str:
+    if device.type != "cuda":
+        return "fp32" if choice == "auto" else choice
+    has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    if choice == "bf16" and not has_bf16:
+        raise LmprepError('train.precision: this GPU has no bf16; use "fp16" or "auto"')
+    return ("bf16" if has_bf16 else "fp16") if choice == "auto" else choice
+
+
+def _recompute(model: LanguageModel) -> None:
+    if not model.repeated_blocks():
+        raise LmprepError(
+            "train.activation_checkpointing: the model has no blocks to recompute; keep them in "
+            "an nn.ModuleList, or set this key to false"
+        )
+    for block in model.repeated_blocks():  # in place, so that parameters keep their names
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+
+
+def _compile(model: LanguageModel, mode: str) -> None:
+    """Block by block: they share one compiled graph, so depth adds no compile time."""
+    torch._dynamo.config.recompile_limit = 64  # each growth and each batch shape is a new graph
+    model.compile_loss = True
+    for unit in model.repeated_blocks() or [model]:
+        unit.forward = torch.compile(unit.forward, mode=mode)
+
+
+def _shard(model: LanguageModel, world: World) -> None:
+    if scalars := [name for name, parameter in model.named_parameters() if not parameter.ndim]:
+        raise LmprepError(
+            f'train.parallel: "fsdp" cannot shard the scalar {scalars[0]}; give it the shape (1,)'
+        )
+    mesh = init_device_mesh(world.device.type, (world.size,))
+    for unit in (*model.repeated_blocks(), model):
+        fully_shard(unit, mesh=mesh)  # moves each unit to the device only as it is sharded
+
+
+class Parallel:
+    """`model` keeps its class and its names; `forward` is what a training step calls."""
+
+    def __init__(self, model: LanguageModel, settings: TrainSettings, world: World) -> None:
+        self.model, self.world = model, world
+        self.precision = choose_precision(settings.precision, world.device)
+        self.sharded = settings.parallel == "fsdp" and world.size > 1
+        if world.device.type == "cuda" and self.precision != "fp32":
+            torch.set_float32_matmul_precision("high")
+        if settings.compile:  # first: dynamo would not look inside a recomputed call
+            _compile(model, settings.compile_mode)
+        if settings.activation_checkpointing:
+            _recompute(model)
+        self.forward: nn.Module = model
+        if self.sharded:
+            _shard(model, world)
+        else:
+            model.to(world.device)
+        if world.size > 1 and not self.sharded:
+            self.forward = DistributedDataParallel(
+                model,
+                broadcast_buffers=False,
+                gradient_as_bucket_view=True,
+                find_unused_parameters=isinstance(model, CustomModel),
+            )
+
+    def autocast(self) -> Any:
+        dtype = DTYPES[self.precision]
+        return torch.autocast(self.world.device.type, dtype, enabled=dtype != torch.float32)
+
+    @contextmanager
+    def micro_batch(self, last: bool) -> Iterator[None]:
+        """DDP shares gradients once a step. FSDP2 does so every time, so as to hold only shards."""
+        if isinstance(self.forward, DistributedDataParallel) and not last:
+            with self.forward.no_sync():
+                yield
+        else:
+            yield
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        self.model.eval()
+        with torch.no_grad(), self.autocast():
+            yield
+        self.model.train()
+        if isinstance(self.model, FSDPModule):  # it stays whole until a backward pass
+            self.model.reshard()

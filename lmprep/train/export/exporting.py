@@ -1,0 +1,170 @@
+"""Writes a trained model for other tools: plain safetensors, or a folder for transformers."""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from lmprep.curriculum.accounting.run_folder import (
+    METRICS_NAME,
+    CheckpointManifest,
+    find_checkpoint,
+    read_log,
+)
+from lmprep.curriculum.order.curriculum import Curriculum
+from lmprep.errors import LmprepError
+from lmprep.models.gpt import hf as gpt_hf
+from lmprep.models.mamba import hf as mamba_hf
+from lmprep.progress import warn
+from lmprep.storage import hub
+from lmprep.storage.files import STAGING_SUFFIX, StrPath, hash_file, locked, staged
+from lmprep.storage.manifests import FileRecord, Manifest, folder_kind
+from lmprep.train.checkpoints import MODEL_NAME, load_model, read_tensors
+from lmprep.train.evaluation.held_out_loss import opening_id
+
+# For each family that transformers has: model -> (config.json, weights by name).
+TO_HUGGING_FACE: dict[str, Any] = {"gpt": gpt_hf.to_hugging_face, "mamba": mamba_hf.to_hugging_face}
+
+
+class ExportManifest(Manifest, frozen=True):
+    KIND: ClassVar[str] = "model"
+    MADE_BY: ClassVar[str] = "lmprep export"
+
+    format: str
+    step: int
+    data_digest: str
+    files: list[FileRecord]
+
+    def stored_files(self) -> list[FileRecord]:
+        return self.files
+
+
+def _write_json(path: Path, value: Any) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n")
+
+
+def _write_model(folder: Path, config: dict[str, Any], weights: dict[str, Tensor]) -> None:
+    _write_json(folder / "config.json", config)
+    try:
+        save_file(weights, folder / MODEL_NAME, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise LmprepError(f"cannot write {MODEL_NAME} ({error}); check the disk's space") from error
+    shutil.copymode(folder / "config.json", folder / MODEL_NAME)  # safetensors makes it private
+
+
+def _write_safetensors(checkpoint: Path, curriculum: Curriculum, folder: Path) -> None:
+    settings = curriculum.recipe.model
+    config = {
+        "model": settings.model_dump(mode="json"),
+        "vocab_size": curriculum.vocab_size,
+        "seq_len": curriculum.recipe.data.seq_len,
+        "eod_id": curriculum.eod_id,
+    }
+    # A user's own module takes the weights under its own names, without our wrapper's.
+    wrapper = "net." if ":" in settings.family else ""
+    stored = read_tensors(checkpoint / MODEL_NAME)
+    _write_model(folder, config, {name.removeprefix(wrapper): tensor for name, tensor in stored})
+    if curriculum.eod_id is not None:
+        curriculum.tokenizer().save(folder)
+
+
+def _write_hf(checkpoint: Path, curriculum: Curriculum, folder: Path) -> None:
+    from lmprep.tokenize.to_huggingface import save_for_transformers
+
+    convert = TO_HUGGING_FACE[curriculum.recipe.model.family]
+    config, weights = convert(load_model(checkpoint, torch.device("cpu"))[0])
+    config |= {"dtype": "float32", "bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
+    if (eod_id := curriculum.eod_id) is not None:
+        opening = opening_id(curriculum)
+        save_for_transformers(curriculum.tokenizer(), folder, bos=opening != eod_id)
+        config |= {"bos_token_id": opening, "eos_token_id": eod_id}
+    _write_model(folder, config, weights)
+
+
+WRITERS = {"safetensors": _write_safetensors, "hf": _write_hf}
+
+
+def _metrics(checkpoint: Path, manifest: CheckpointManifest) -> dict[str, Any]:
+    """What the run logged at this step, if the checkpoint still lies in it."""
+    progress = manifest.progress
+    logged = [
+        record
+        for record in read_log(checkpoint.resolve().parent.parent / METRICS_NAME)
+        if (record["step"], record.get("data_digest")) == (progress.step, progress.data_digest)
+    ]
+    results = {key: logged[0].get(key) if logged else None for key in ("loss", "eval")}
+    return {"step": progress.step, "tokens": progress.tokens, **results}
+
+
+def _earlier_files(out: Path) -> list[FileRecord]:
+    kind = folder_kind(out)
+    if kind not in (None, ExportManifest.KIND):
+        raise LmprepError(f"{out} is a {kind} folder; name a new folder for the export")
+    return ExportManifest.read(out).files if kind else []
+
+
+def _move_in(scratch: Path, out: Path, manifest: ExportManifest) -> None:
+    """Replace an earlier export. A file of any other content is the user's, and stays."""
+    earlier = _earlier_files(out)
+    ours = {(file.path, file.hash) for file in (*earlier, *manifest.files)}
+    for file in manifest.files:
+        if (path := out / file.path).exists() and (file.path, hash_file(path)) not in ours:
+            raise LmprepError(
+                f"{path} is in the way, and lmprep did not write it as it is; "
+                "move it, or name a new folder for the export"
+            )
+    for file in earlier:
+        if not file.fault(out):
+            (out / file.path).unlink()
+    for file in manifest.files:
+        with staged(out / file.path) as aside:
+            (scratch / file.path).rename(aside)
+    manifest.write(out)
+
+
+def export_model(
+    run: StrPath, out: StrPath, *, format: str, push: str | None = None
+) -> dict[str, Any]:
+    """Write a run's latest weights, or a checkpoint's, with their config and tokenizer.
+
+    `format` is "safetensors", for any family, or "hf", which stock transformers loads, for `gpt`
+    and `mamba`. `push` names a Hugging Face Hub repository to upload to, once `out` is complete.
+
+    Returns `{"format", "step", "files", "url"}`; `url` is None without `push`.
+    """
+    if format not in WRITERS:
+        raise LmprepError(f"a model is exported as {' or '.join(WRITERS)}, not as {format!r}")
+    if push is not None:
+        hub.check_repo(push)
+    checkpoint, out = find_checkpoint(Path(run)), Path(out)
+    stored = CheckpointManifest.read(checkpoint)
+    curriculum, progress = Curriculum.from_stored(stored.curriculum, checkpoint), stored.progress
+    if format == "hf" and (family := curriculum.recipe.model.family) not in TO_HUGGING_FACE:
+        raise LmprepError(
+            f"transformers has no counterpart of a {family} model, only of "
+            f"{' and '.join(TO_HUGGING_FACE)}; use --format safetensors"
+        )
+    if curriculum.eod_id is None:
+        warn("the run's shards were imported without a tokenizer, so the export has none")
+    _earlier_files(out)
+    with locked(out), tempfile.TemporaryDirectory(STAGING_SUFFIX, ".", out) as name:
+        scratch = Path(name)
+        WRITERS[format](checkpoint, curriculum, scratch)
+        _write_json(scratch / "metrics.json", _metrics(checkpoint, stored))
+        names = sorted(path.name for path in scratch.iterdir())
+        manifest = ExportManifest(
+            format=format,
+            step=progress.step,
+            data_digest=progress.data_digest,
+            files=[FileRecord.of(scratch, name) for name in names],
+        )
+        _move_in(scratch, out, manifest)
+    message = f"Weights after step {progress.step:,}"
+    url = hub.push_files(out, names, push, message) if push else None
+    return {"format": format, "step": progress.step, "files": names, "url": url}

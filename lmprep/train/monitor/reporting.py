@@ -1,0 +1,196 @@
+"""Watches a run on rank 0: metrics, trackers, the display and warnings. It changes nothing."""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from lmprep.curriculum.accounting.run_folder import HeldOut, Progress
+from lmprep.curriculum.order.curriculum import Curriculum
+from lmprep.curriculum.order.plan import Segment
+from lmprep.progress import note, warn
+from lmprep.train.guard import Apply, Skip
+from lmprep.train.learner import Outcome
+from lmprep.train.monitor.display import SHOWN_SOURCES, Status, is_live, open_display
+from lmprep.train.monitor.logs import append_metrics
+from lmprep.train.monitor.trackers import Tracker, open_trackers
+
+REFRESH_SECONDS = 0.5
+
+
+@dataclass
+class Tally:
+    """Sums over a stretch of steps. Skipped ones add only their time."""
+
+    steps: int = 0
+    seconds: float = 0.0
+    tokens: int = 0
+    loss_sum: float = 0.0
+    stats: dict[str, tuple[float, float]] = field(default_factory=dict)
+
+    def add(self, outcome: Outcome, applied: bool, seconds: float) -> None:
+        self.steps += 1
+        self.seconds += seconds
+        if applied:
+            self.tokens += outcome.tokens
+            self.loss_sum += outcome.loss * outcome.tokens
+            for name, (top, bottom) in outcome.stats.items():
+                before = self.stats.get(name, (0.0, 0.0))
+                self.stats[name] = before[0] + top, before[1] + bottom
+
+    def loss(self) -> float:
+        return self.loss_sum / self.tokens if self.tokens else math.nan
+
+    def ratios(self) -> dict[str, float]:
+        return {name: top / bottom if bottom else 0.0 for name, (top, bottom) in self.stats.items()}
+
+
+def _epoch_warnings(curriculum: Curriculum) -> dict[int, list[str]]:
+    """By the step at which a source reaches `data.warn_epochs`."""
+    plan, warnings = curriculum.plan, defaultdict(list)
+    at_end = plan.cursors_at(plan.steps)
+    for name, step in curriculum.warning_steps().items():
+        warnings[step].append(
+            f"step {step:,}: source {name!r} has reached {curriculum.recipe.data.warn_epochs:g} "
+            f"epochs; the plan takes it to {at_end[name] / plan.units(name):.2f}"
+        )
+    return warnings
+
+
+def _flat(record: dict[str, Any], prefix: str = "") -> dict[str, float]:
+    """The finite numbers of a record, under keys like eval/code/loss."""
+    flat: dict[str, float] = {}
+    for key, value in record.items():
+        if isinstance(value, dict):
+            flat |= _flat(value, f"{prefix}{key}/")
+        elif isinstance(value, int | float) and math.isfinite(value):
+            flat[prefix + key] = float(value)
+    return flat
+
+
+class Reporter:
+    def __init__(
+        self,
+        folder: Path,
+        curriculum: Curriculum,
+        trackers: list[Tracker],
+        show: Callable[[Status], None],
+    ) -> None:
+        self.folder, self.plan = folder, curriculum.plan
+        self.trackers, self.show, self.live = trackers, show, is_live()
+        self.warnings = _epoch_warnings(curriculum)
+        self.held_out: HeldOut = {}
+        self.session, self.logged, self.shown = Tally(), Tally(), Tally()
+        self._first_step_ended = 0.0
+
+    def rewound(self) -> None:
+        self.logged, self.shown = Tally(), Tally()
+
+    def evaluated(self, step: int, held_out: HeldOut) -> None:
+        """For the results that come without a step: those of the starting weights."""
+        self._track({"step": step, "eval": held_out})
+        self._show_held_out(step, held_out)
+
+    def phase_begins(self, segment: Segment) -> None:
+        if len(self.plan.segments) > 1:
+            most = sorted(segment.quotas.items(), key=lambda item: -item[1])
+            shares = [f"{name} {draws / segment.draws:.1%}" for name, draws in most if draws]
+            shown = ", ".join(shares[:SHOWN_SOURCES]) + ("..." if shares[SHOWN_SOURCES:] else "")
+            note(f"step {segment.first_step:,}: phase {segment.name!r} draws {shown}")
+
+    def step(
+        self,
+        progress: Progress,
+        outcome: Outcome,
+        verdict: Apply | Skip,
+        *,
+        lr: float,
+        seconds: float,
+        held_out: HeldOut,
+        log: bool,
+    ) -> None:
+        for tally in (self.session, self.logged, self.shown):
+            tally.add(outcome, isinstance(verdict, Apply), seconds)
+        self._first_step_ended = self._first_step_ended or time.perf_counter()
+        for warning in self.warnings.pop(progress.step, ()):
+            warn(warning)
+        if log:
+            record = self._record(progress, outcome, verdict, lr)
+            record |= {"eval": held_out} if held_out else {}
+            append_metrics(self.folder, record)
+            self._track(record)
+            self.logged = Tally()
+        refresh = self.shown.seconds >= REFRESH_SECONDS if self.live else log
+        if refresh:
+            self.show(self._status(progress, lr))
+            self.shown = Tally()
+        self._show_held_out(progress.step, held_out)
+
+    def _epochs(self, cursors: dict[str, int]) -> dict[str, float]:
+        return {name: draws / max(self.plan.units(name), 1) for name, draws in cursors.items()}
+
+    def _record(
+        self, progress: Progress, outcome: Outcome, verdict: Apply | Skip, lr: float
+    ) -> dict[str, Any]:
+        tally, applied = self.logged, isinstance(verdict, Apply)
+        cursors, earlier = (self.plan.cursors_at(progress.step - n) for n in (0, tally.steps))
+        return {
+            "step": progress.step,
+            "loss": outcome.loss if applied else None,
+            "lr": lr,
+            "tokens": progress.tokens,
+            "data_digest": progress.data_digest,
+            "phase": self.plan.phase_at(progress.step),
+            "mean_loss": tally.loss(),
+            "grad_norm": outcome.norm,
+            "max_norm": verdict.max_norm if isinstance(verdict, Apply) else None,
+            "tokens_per_second": round(tally.tokens / tally.seconds, 1),
+            "epochs": self._epochs(cursors),
+            "draws": {name: draws - earlier[name] for name, draws in cursors.items()},
+            **({"skipped": verdict.reason} if isinstance(verdict, Skip) else {}),
+            **({"stats": tally.ratios()} if tally.stats else {}),
+        }
+
+    def _status(self, progress: Progress, lr: float) -> Status:
+        seconds_per_step = self.session.seconds
+        if self.session.steps > 1:  # the first one may have compiled the model
+            elapsed = time.perf_counter() - self._first_step_ended
+            seconds_per_step = elapsed / (self.session.steps - 1)
+        return Status(
+            step=progress.step,
+            total_steps=self.plan.steps,
+            phase=self.plan.phase_at(progress.step),
+            loss=self.shown.loss(),
+            lr=lr,
+            tokens=progress.tokens,
+            tokens_per_second=self.shown.tokens / self.shown.seconds,
+            seconds_left=(self.plan.steps - progress.step) * seconds_per_step,
+            stats=self.shown.ratios(),
+            epochs=self._epochs(self.plan.cursors_at(progress.step)),
+            held_out=self.held_out,
+        )
+
+    def _track(self, record: dict[str, Any]) -> None:
+        for tracker in self.trackers:
+            tracker.log(record["step"], _flat({k: v for k, v in record.items() if k != "step"}))
+
+    def _show_held_out(self, step: int, held_out: HeldOut) -> None:
+        self.held_out = held_out or self.held_out
+        if held_out and not self.live:
+            losses = ", ".join(f"{name} {found['loss']:.4f}" for name, found in held_out.items())
+            note(f"step {step:,}  held-out loss: {losses}")
+
+
+@contextmanager
+def open_reporter(folder: Path, curriculum: Curriculum, track: bool) -> Iterator[Reporter]:
+    recipe = curriculum.recipe
+    with ExitStack() as stack:
+        names = recipe.log.trackers if track else []
+        trackers = open_trackers(names, folder, recipe.model_dump(mode="json"))
+        for tracker in trackers:
+            stack.callback(tracker.close)
+        yield Reporter(folder, curriculum, trackers, stack.enter_context(open_display()))
