@@ -5,10 +5,10 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from lmprep.storage.checked import Checked
+from lmprep.storage.records import Record
 
 
-class ModelSettings(Checked):
+class ModelSettings(Record):
     """A recipe's resolved `[model]` table. Every family names its sizes `width` and `layers`."""
 
     PRESETS: ClassVar[dict[str, dict[str, Any]]]  # every family has "tiny"

@@ -27,13 +27,13 @@ REASONS = ("null", "empty", *FAULTS, "too_short", "duplicate", "near_duplicate",
 WORK_FOLDER = ".lmprep-ingest"  # exists only while an ingest is unfinished
 
 
-class Counts(Record, frozen=True):
+class Counts(Record):
     """Records read = kept + dropped. `repaired` counts kept documents that gained a U+FFFD."""
 
     read: int = 0
     kept: int = 0
     repaired: int = 0
-    dropped: dict[str, int] = {}  # noqa: RUF012
+    dropped: dict[str, int] = {}
 
     @classmethod
     def of(cls, tally: Counter[str]) -> "Counts":
@@ -45,7 +45,7 @@ class Counts(Record, frozen=True):
         return Counter(self.dropped | {"read": self.read, "repaired": self.repaired})
 
 
-class Part(Record, frozen=True):
+class Part(Record):
     """One Parquet file, of one source and split. It is never empty."""
 
     source: str
@@ -55,7 +55,7 @@ class Part(Record, frozen=True):
     text_bytes: int
 
 
-class Input(Record, frozen=True):
+class Input(Record):
     """An input file. `hash` is of its bytes, or for a URL of the version that the server gives."""
 
     file: str
@@ -64,7 +64,7 @@ class Input(Record, frozen=True):
     hash: str
 
 
-class Group(Record, frozen=True):
+class Group(Record):
     """The unit of work and of reuse: some small inputs, or a byte range of a large one."""
 
     source: str
@@ -80,10 +80,10 @@ class Group(Record, frozen=True):
     parts: list[Part]
 
 
-class Settings(Record, frozen=True):
+class Settings(Record):
     """All that decides which documents a source's inputs give."""
 
-    text_fields: list[str] = []  # noqa: RUF012
+    text_fields: list[str] = []
     text_mode: TextMode = "file"
     separator: str | None = None
     encoding: str | None = None
@@ -93,16 +93,16 @@ class Settings(Record, frozen=True):
     exclude: str | None = None  # a hash of the excluded n-grams
 
 
-class Source(Record, frozen=True, kw_only=True):
+class Source(Record):
     settings: Settings
-    asked_fields: list[str] = []  # noqa: RUF012 (--text-field)
+    asked_fields: list[str] = []  # --text-field
     on_error: OnError
     max_bytes: int | None
     found_in: str | None  # the name of the bare folder that made this source
     pinned: int | None = None  # the hash of a text that stays in training for good
 
 
-class CorpusManifest(Manifest, frozen=True):
+class CorpusManifest(Manifest):
     KIND = "corpus"
     MADE_BY = "lmprep ingest"
 

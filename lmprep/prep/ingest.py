@@ -83,7 +83,7 @@ def ingest(
             min_chars=min_chars,
             val_fraction=0 if any(file.held_out for file in files.values()) else val_fraction,
             dedup=dedup,
-        ).checked()
+        )
         for name, files in found.files.items()
     }
     sources = {

@@ -7,7 +7,7 @@ from itertools import chain, pairwise
 from typing import Any
 
 from lmprep.shards.flat import document_batches
-from lmprep.shards.manifest import SPLITS, Segment
+from lmprep.shards.manifest import SPLITS, SourceSegment
 from lmprep.shards.reader import Shards, TokenSequence
 from lmprep.storage.files import StrPath
 from lmprep.tokenize.base import Tokenizer
@@ -38,7 +38,7 @@ def iter_documents(
 
 
 def _documents(
-    sequence: TokenSequence, start: int, segment: Segment, tokenizer: Tokenizer | None
+    sequence: TokenSequence, start: int, segment: SourceSegment, tokenizer: Tokenizer | None
 ) -> Iterator[Document]:
     bounds = sequence.bounds_in(segment)
     origins = sequence.origins_in(segment) if segment.origins else None

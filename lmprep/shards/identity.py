@@ -11,7 +11,7 @@ from itertools import chain
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from lmprep.shards.manifest import Segment
+from lmprep.shards.manifest import SourceSegment
 from lmprep.storage.files import hash_json
 
 BLOCK_TOKENS = 1 << 20  # without an index, blocks of this size stand in for documents
@@ -36,7 +36,7 @@ def format_digest(digest: int) -> str:
     return f"{digest:016x}"
 
 
-def identity_of(segments: Iterable[Segment]) -> str:
+def identity_of(segments: Iterable[SourceSegment]) -> str:
     digest = tokens = documents = 0
     for segment in segments:
         terms = segment.documents or -(-segment.tokens // BLOCK_TOKENS)

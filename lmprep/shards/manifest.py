@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
-from msgspec import field
+from pydantic import Field
 
 from lmprep.storage.manifests import FileRecord, Manifest
 from lmprep.storage.records import Record
@@ -38,7 +38,7 @@ def file_name(source: str) -> str:
     return re.sub(unsafe, lambda match: f"%{ord(match[0]):02X}", source)
 
 
-class TokenFile(FileRecord, frozen=True):
+class TokenFile(FileRecord):
     """A file that holds `tokens` little-endian ids, from byte `offset` on."""
 
     dtype: str
@@ -57,7 +57,7 @@ class Span(NamedTuple):
     stop: int
 
 
-class Segment(Record, frozen=True):
+class SourceSegment(Record):
     """A stretch of a source, in whole documents. For `bin` it is one shard."""
 
     tokens: int
@@ -69,20 +69,20 @@ class Segment(Record, frozen=True):
     arrival: int | None = None  # the place of its inputs in the corpus, for the order of `cat`
 
 
-class SourceSplit(Record, frozen=True):
+class SourceSplit(Record):
     """One flat sequence of tokens. `spans` and `segments` each cover it, in order."""
 
     source: str
     split: Literal["train", "val"]
     spans: list[Span]
-    segments: list[Segment]
+    segments: list[SourceSegment]
 
     @classmethod
     def of(
-        cls, source: str, split: str, spans: list[Span], segments: list[Segment]
+        cls, source: str, split: str, spans: list[Span], segments: list[SourceSegment]
     ) -> "SourceSplit":
         fields = {"source": source, "split": split, "spans": spans, "segments": segments}
-        return cls.from_plain(fields)
+        return cls.model_validate(fields)
 
     @property
     def tokens(self) -> int:
@@ -97,18 +97,18 @@ class SourceSplit(Record, frozen=True):
         return [file for part in self.segments for file in (part.index, part.origins) if file]
 
 
-class ShardsManifest(Manifest, frozen=True, kw_only=True):
+class ShardsManifest(Manifest):
     KIND: ClassVar[str] = "shards"
     MADE_BY: ClassVar[str] = "lmprep shard"
 
     format: Literal["bin", "pt", "imported"]
     vocab_size: int
     tokenizer: TokenizerInfo | None = None  # its files are in TOKENIZER_FOLDER
-    settings: dict[str, Any] = field(default_factory=dict)
-    counts: dict[str, Any] = field(default_factory=dict)  # the corpus's, per source
+    settings: dict[str, Any] = Field(default_factory=dict)
+    counts: dict[str, Any] = Field(default_factory=dict)  # the corpus's, per source
     sequences: list[SourceSplit]
     files: list[TokenFile]
-    other_files: list[FileRecord] = field(default_factory=list)
+    other_files: list[FileRecord] = Field(default_factory=list)
 
     @classmethod
     def read(cls, folder: Path) -> Self:

@@ -16,8 +16,8 @@ from lmprep.shards.identity import block_bounds, identity_of
 from lmprep.shards.manifest import (
     SPLITS,
     TOKENIZER_FOLDER,
-    Segment,
     ShardsManifest,
+    SourceSegment,
     SourceSplit,
     id_dtype,
 )
@@ -47,14 +47,14 @@ class TokenSequence(FlatTokens):
         return identity_of(self._whole_segments)
 
     @cached_property
-    def _whole_segments(self) -> list[Segment]:
+    def _whole_segments(self) -> list[SourceSegment]:
         """The segments up to `self.tokens`; one that it cuts is hashed again from the files."""
         return [
             segment if start + segment.tokens <= self.tokens else self._cut(segment, start)
             for start, segment in self.placed_segments()
         ]
 
-    def placed_segments(self) -> Iterator[tuple[int, Segment]]:
+    def placed_segments(self) -> Iterator[tuple[int, SourceSegment]]:
         """Each segment, with the place of its first token."""
         start = 0
         for segment in self.segments:
@@ -62,13 +62,13 @@ class TokenSequence(FlatTokens):
                 yield start, segment
             start += segment.tokens
 
-    def _cut(self, segment: Segment, start: int) -> Segment:
+    def _cut(self, segment: SourceSegment, start: int) -> SourceSegment:
         tokens = self.tokens - start
         bounds = self.bounds_in(segment) if segment.index else block_bounds(tokens)
         bounds = bounds[bounds <= tokens]
         if bounds[-1] != tokens:
             raise self._never_had(self.tokens)
-        return Segment(
+        return SourceSegment(
             tokens=tokens,
             digest=digest_of(self, start + bounds, self.vocab_size),
             documents=len(bounds) - 1 if segment.index else None,
@@ -140,7 +140,7 @@ class TokenSequence(FlatTokens):
             )
         return self.documents
 
-    def _numbered_segments(self) -> Iterator[tuple[int, Segment]]:
+    def _numbered_segments(self) -> Iterator[tuple[int, SourceSegment]]:
         """Each segment, with the number of its first document."""
         first, documents = 0, self.require_documents()
         for segment in self.segments:
@@ -148,7 +148,7 @@ class TokenSequence(FlatTokens):
                 yield first, segment
             first += segment.documents or 0
 
-    def bounds_in(self, segment: Segment) -> np.ndarray:
+    def bounds_in(self, segment: SourceSegment) -> np.ndarray:
         """The bounds of a segment's documents, or of its blocks if it has no index."""
         if not segment.index:
             return block_bounds(segment.tokens)
@@ -158,7 +158,7 @@ class TokenSequence(FlatTokens):
             raise LmprepError(f"{path} disagrees with its manifest; restore or remake it")
         return bounds
 
-    def origins_in(self, segment: Segment) -> Origins:
+    def origins_in(self, segment: SourceSegment) -> Origins:
         if not segment.origins:
             raise LmprepError(
                 f"source {self.source!r} in {self.folder} has no origins, as it was imported from "

@@ -6,7 +6,7 @@ import numpy as np
 
 from lmprep.errors import LmprepError
 from lmprep.progress import progress
-from lmprep.shards.manifest import Segment
+from lmprep.shards.manifest import SourceSegment
 from lmprep.shards.reader import Shards, TokenSequence
 from lmprep.shards.scanning import digest_of
 from lmprep.storage.files import StrPath
@@ -50,7 +50,7 @@ def _content_faults(shards: Shards) -> list[str]:
 
 
 def _segment_fault(
-    shards: Shards, sequence: TokenSequence, start: int, segment: Segment
+    shards: Shards, sequence: TokenSequence, start: int, segment: SourceSegment
 ) -> str | None:
     """With sound hashes, this finds what was wrong when the manifest was written."""
     try:

@@ -21,7 +21,7 @@ MANIFEST_NAME = "manifest.json"
 _FLUSH_BYTES = 2 << 20
 
 
-class FileRecord(Record, frozen=True):
+class FileRecord(Record):
     """A stored file. `path` is relative to the folder of the manifest that lists it."""
 
     path: str
@@ -87,7 +87,7 @@ def no_manifest(folder: Path, command: str = "lmprep") -> LmprepError:
     return LmprepError(f"{folder / MANIFEST_NAME} is missing; name a folder made by {command}")
 
 
-class Manifest(Record, frozen=True):
+class Manifest(Record):
     """The stored form adds `kind`, `format_version` and a `checksum` of all the rest."""
 
     KIND: ClassVar[str]
@@ -100,7 +100,7 @@ class Manifest(Record, frozen=True):
 
     def write(self, folder: Path) -> None:
         stored = {"kind": self.KIND, "format_version": self.VERSION}
-        stored |= self.checked().plain()
+        stored |= self.plain()
         stored["checksum"] = hash_json(stored)
         write_atomic(folder / MANIFEST_NAME, json.dumps(stored, indent=1) + "\n")
 
@@ -127,6 +127,6 @@ class Manifest(Record, frozen=True):
             )
         del stored["format_version"]
         try:
-            return cls.from_plain(stored)
+            return cls.model_validate(stored)
         except ValueError as error:
             raise LmprepError(f"cannot read {path}; upgrade lmprep. {error}") from None

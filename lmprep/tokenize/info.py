@@ -12,7 +12,7 @@ CONFIG_NAME = "tokenizer_config.json"
 TokenizerKind = Literal["sentencepiece", "huggingface", "bytes"]
 
 
-class TokenizerInfo(Record, frozen=True):
+class TokenizerInfo(Record):
     kind: TokenizerKind
     hash: str  # of the kind, the file's content and `eod_id`
     vocab_size: int  # the largest id + 1

@@ -9,7 +9,7 @@ from lmprep.tokenize.info import TokenizerInfo
 ModelType = Literal["bpe", "unigram"]
 
 
-class TokenizerSettings(Record, frozen=True):
+class TokenizerSettings(Record):
     """The flags as given; None stands for a default that depends on the corpus."""
 
     model_type: ModelType
@@ -18,12 +18,12 @@ class TokenizerSettings(Record, frozen=True):
     special: list[str]
 
 
-class SourceReport(Record, frozen=True):
+class SourceReport(Record):
     sample_bytes: int
     bytes_per_token: float
 
 
-class TokenizerManifest(Manifest, frozen=True):
+class TokenizerManifest(Manifest):
     KIND = "tokenizer"
     MADE_BY = "lmprep tokenize"
 

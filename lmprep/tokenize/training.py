@@ -104,7 +104,7 @@ def _settings(
         )
     return TokenizerSettings(
         model_type=model_type, vocab_size=size, sample_bytes=budget, special=tokens
-    ).checked()
+    )
 
 
 def _refuse_foreign(out: Path, model: bytes | None = None) -> None:

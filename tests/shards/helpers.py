@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from lmprep.prep.ingest import ingest
-from lmprep.shards.manifest import Segment, ShardsManifest, SourceSplit, Span, TokenFile
+from lmprep.shards.manifest import ShardsManifest, SourceSegment, SourceSplit, Span, TokenFile
 from lmprep.shards.reader import Shards
 from lmprep.shards.write.shard import shard
 from lmprep.storage.files import LOCK_NAME
@@ -57,7 +57,7 @@ def made_up_shards(folder, tokens_by_source, shard_tokens=10**9):
             files.append(TokenFile(**sizes, hash=digest, dtype="uint16"))
             spans.append(Span(f"{stem}.bin", 0, tokens))
             segments.append(
-                Segment(
+                SourceSegment(
                     tokens=tokens,
                     digest=digest[16:],
                     documents=documents,

@@ -34,7 +34,7 @@ def rehash(folder):
             return {key: renewed(item) for key, item in value.items()}
         return [renewed(item) for item in value] if isinstance(value, list) else value
 
-    ShardsManifest.from_plain(renewed(ShardsManifest.read(folder).plain())).write(folder)
+    ShardsManifest.model_validate(renewed(ShardsManifest.read(folder).plain())).write(folder)
 
 
 @pytest.mark.parametrize(

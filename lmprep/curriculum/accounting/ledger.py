@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from lmprep.curriculum.order.curriculum import Curriculum
-from lmprep.curriculum.order.plan import Pin, Plan, Segment
+from lmprep.curriculum.order.plan import Pin, Plan, PlanSegment
 
 
 def ledger_at(
@@ -103,7 +103,7 @@ def _account(
     return account
 
 
-def _phase(plan: Plan, segment: Segment, step: int) -> dict[str, Any]:
+def _phase(plan: Plan, segment: PlanSegment, step: int) -> dict[str, Any]:
     last = min(step, segment.last_step)
     part = last % plan.run_length
     begun, ended = plan.segment_draws(segment, last), plan.segment_draws(segment, last - part)

@@ -28,7 +28,7 @@ CHECKPOINTS_NAME = "checkpoints"
 HeldOut = dict[str, dict[str, Any]]  # source -> loss, perplexity, bits_per_byte
 
 
-class SchedulePiece(Record, frozen=True):
+class SchedulePiece(Record):
     """The schedule from one change of budget or shape to the next."""
 
     after_step: int
@@ -57,7 +57,7 @@ class GuardState:
     steps_at_loss_scale: int = 0
 
 
-class RunManifest(Manifest, frozen=True):
+class RunManifest(Manifest):
     KIND: ClassVar[str] = "run"
     MADE_BY: ClassVar[str] = "lmprep train"
 
@@ -69,7 +69,7 @@ class RunManifest(Manifest, frozen=True):
         return []  # they change as the run goes on, so checkpoints vouch for them
 
 
-class CheckpointManifest(Manifest, frozen=True):
+class CheckpointManifest(Manifest):
     KIND: ClassVar[str] = "checkpoint"
     MADE_BY: ClassVar[str] = "lmprep train"
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.curriculum.order.packings.documents import crop_offsets
-from lmprep.curriculum.order.plan import Plan, Segment
+from lmprep.curriculum.order.plan import Plan, PlanSegment
 from lmprep.errors import LmprepError
 from lmprep.shards.manifest import id_dtype
 from lmprep.shards.reader import TokenSequence
@@ -90,7 +90,7 @@ def _windows(plan: Plan, steps: range, rank: int, world_size: int) -> np.ndarray
     return np.stack([step, row, sample, source, unit * plan.run_length + offset])
 
 
-def _draw(plan: Plan, segment: Segment, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _draw(plan: Plan, segment: PlanSegment, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The source and the unit of each of these draws of a segment."""
     if not len(places):
         return places, places

@@ -12,12 +12,12 @@ from lmprep.curriculum.order.mixing import Mixer
 from lmprep.curriculum.order.permutation import Shuffles
 from lmprep.curriculum.recipe.settings import Packing
 from lmprep.errors import LmprepError
-from lmprep.storage.checked import Checked
+from lmprep.storage.records import Record
 
 ORDER_VERSION = 1
 
 
-class Pin(Checked):
+class Pin(Record):
     """A source as it was when it entered the plan.
 
     tokens = available_tokens + edge_tokens + short_tokens + cropped_tokens + tail_tokens
@@ -37,7 +37,7 @@ class Pin(Checked):
     since_step: int = 0  # the steps that were done when it entered
 
 
-class Segment(Checked):
+class PlanSegment(Record):
     """A phase, or the part of one between amendments. The mappings hold its weighted sources.
 
     One that an amendment cut short keeps its quotas, since its order depends on them.
@@ -57,12 +57,12 @@ class Segment(Checked):
         return sum(self.quotas.values())
 
 
-class Amendment(Checked):
+class Amendment(Record):
     step: int  # the steps that were done
     changes: list[str]
 
 
-class Plan(Checked):
+class Plan(Record):
     order_version: int
     seed: int
     seq_len: int
@@ -73,7 +73,7 @@ class Plan(Checked):
     vocab_size: int
     tokenizer_hash: str | None
     pins: list[Pin]  # in the order of `sources`
-    segments: list[Segment]
+    segments: list[PlanSegment]
     amendments: list[Amendment]
 
     @property
@@ -108,7 +108,7 @@ class Plan(Checked):
         """The draws of one epoch."""
         return self.pin(source).windows // self.run_length
 
-    def mixer(self, segment: Segment) -> Mixer:
+    def mixer(self, segment: PlanSegment) -> Mixer:
         if segment.first_step not in self._mixers:
             quotas = {self.source_numbers[name]: n for name, n in segment.quotas.items()}
             self._mixers[segment.first_step] = Mixer(quotas)
@@ -120,7 +120,7 @@ class Plan(Checked):
                 f"step {step:,} is outside the plan; choose one from {lowest} to {self.steps:,}"
             )
 
-    def segment_at(self, step: int) -> Segment:
+    def segment_at(self, step: int) -> PlanSegment:
         """Step 0, the state before training, belongs to the first segment."""
         self.check_step(step, lowest=0)
         return self.segments[bisect_left(self.segments, step, key=lambda s: s.last_step)]
@@ -134,7 +134,7 @@ class Plan(Checked):
         block = max(step - segment.first_step, 0) // self.run_length
         return min(segment.batch_size, segment.draws - block * segment.batch_size)
 
-    def segment_draws(self, segment: Segment, step: int) -> dict[str, int]:
+    def segment_draws(self, segment: PlanSegment, step: int) -> dict[str, int]:
         """Each weighted source's draws that `segment` has begun by the end of `step`."""
         steps = max(min(step, segment.last_step) - segment.first_step + 1, 0)
         draws = min(-(-steps // self.run_length) * segment.batch_size, segment.draws)

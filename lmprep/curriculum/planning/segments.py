@@ -5,7 +5,7 @@ from fractions import Fraction
 from functools import cached_property
 
 from lmprep.curriculum.order.pinning import why_empty
-from lmprep.curriculum.order.plan import Plan, Segment
+from lmprep.curriculum.order.plan import Plan, PlanSegment
 from lmprep.curriculum.planning.quotas import apportion, fill
 from lmprep.curriculum.recipe.settings import BUDGET_KEYS, DataSettings, Phase, exact
 from lmprep.curriculum.recipe.tables import key_text
@@ -71,7 +71,7 @@ class Request:
 class Layout:
     """New segments. They overdraw the sources in `short`, so that the need can be reported."""
 
-    segments: list[Segment] = field(default_factory=list)
+    segments: list[PlanSegment] = field(default_factory=list)
     phases: list[int] = field(default_factory=list)  # each segment's number in the recipe
     short: list[str] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
@@ -213,7 +213,7 @@ def _fill_phases(request: Request, ends: list[int], layout: Layout) -> None:
             draws = (end - start) // length * batch_size
             quotas = _quotas(request, number, draws, cursors, demand, layout)
         total = sum(weights.values())
-        segment = Segment(
+        segment = PlanSegment(
             name=str(phase.name),
             first_step=start + 1,
             last_step=end,

@@ -15,7 +15,7 @@ from lmprep.curriculum.recipe.training_settings import (
     TrainSettings,
 )
 from lmprep.models.settings import ModelSettings
-from lmprep.storage.checked import Checked
+from lmprep.storage.records import Record
 
 BUDGET_KEYS = ("tokens", "steps", "epochs")
 
@@ -30,7 +30,7 @@ def exact(number: float) -> Fraction:
     return Fraction(repr(number))
 
 
-class _Table(Checked):
+class _Table(Record):
     model_config = ConfigDict(allow_inf_nan=False, strict=True)
 
 
@@ -123,7 +123,7 @@ class Phase(_Table):
     )
 
 
-class Recipe(Checked):
+class Recipe(Record):
     """What to train, on which data, in which order."""
 
     seed: Seed = Field(0, description="Decides the data order and the initial weights.")

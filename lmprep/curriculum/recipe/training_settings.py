@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 
 from lmprep.errors import LmprepError
-from lmprep.storage.checked import Checked
+from lmprep.storage.records import Record
 from lmprep.units import parse_count
 
 
@@ -27,7 +27,7 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 OptimizerName = Literal["muon", "adamw", "adafactor", "adam8bit", "layerwise_sgd", "auto"]
 
 
-class _Table(Checked):
+class _Table(Record):
     model_config = ConfigDict(allow_inf_nan=False)
 
     @field_validator("*", mode="before")

@@ -18,7 +18,7 @@ from lmprep.shards.identity import block_bounds
 from lmprep.shards.interchange.finding import Found
 from lmprep.shards.interchange.flat_files import FlatFile
 from lmprep.shards.interchange.list_files import count_rows, parquet_rows, pt_rows
-from lmprep.shards.manifest import Segment, SourceSplit, Span, TokenFile, file_name, id_dtype
+from lmprep.shards.manifest import SourceSegment, SourceSplit, Span, TokenFile, file_name, id_dtype
 from lmprep.shards.scanning import check_ids, digest_of
 from lmprep.shards.write.shard_files import (
     DEFAULT_SHARD_TOKENS,
@@ -122,14 +122,14 @@ class Adopter:
 
     def _segment(
         self, tokens: FlatTokens, stem: str | None, cut: tuple[int, np.ndarray]
-    ) -> Segment:
+    ) -> SourceSegment:
         number, bounds = cut
         count, digest = int(bounds[-1] - bounds[0]), digest_of(tokens, bounds, self.vocab_size)
         if stem is None:
-            return Segment(tokens=count, digest=digest)
+            return SourceSegment(tokens=count, digest=digest)
         blocks = index_blocks(np.diff(bounds), tokens.dtype.name)
         index = write_blocks(self.folder, f"{stem}-{number:05}.idx", blocks)
-        return Segment(tokens=count, digest=digest, documents=len(bounds) - 1, index=index)
+        return SourceSegment(tokens=count, digest=digest, documents=len(bounds) - 1, index=index)
 
     def convert(self, source: str, split: str, files: list[Found], column: str | None) -> None:
         documents = self._documents(source, files, column)

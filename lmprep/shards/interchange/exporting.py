@@ -36,7 +36,7 @@ from lmprep.tokenize.info import TokenizerInfo
 LLMC_SHARD_TOKENS = 10**8
 
 
-class TokensManifest(Manifest, frozen=True):
+class TokensManifest(Manifest):
     KIND: ClassVar[str] = "tokens"
     MADE_BY: ClassVar[str] = "lmprep export"
 

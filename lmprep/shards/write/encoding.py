@@ -128,7 +128,7 @@ class Encoders(ThreadPoolExecutor):
             yield pending.popleft().result()
 
 
-class _Receipt(Record, frozen=True):
+class _Receipt(Record):
     shards: list[Shard]
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from lmprep.shards.flat import FlatTokens, Piece
 from lmprep.shards.formats.pt import rows_path, tokens_in_rows, write_ending, write_rows
 from lmprep.shards.formats.token_files import TokenFileReader
-from lmprep.shards.manifest import Segment, ShardsManifest, TokenFile
+from lmprep.shards.manifest import ShardsManifest, SourceSegment, TokenFile
 from lmprep.shards.write.shard_files import Shard
 from lmprep.shards.write.workspace import Workspace
 from lmprep.storage.manifests import FileRecord
@@ -25,7 +25,7 @@ class Packed:
     """The start of a split that is already in `pt` files."""
 
     tasks: int
-    segments: list[Segment]
+    segments: list[SourceSegment]
     files: list[TokenFile]
     tail: np.ndarray  # the tokens of `segments` that are not in `files`
 
@@ -47,7 +47,7 @@ def packed_start(
         sound.append(by_path[span.file])
     readable = FlatTokens.of_files(folder, sound, sound[0].dtype if sound else "uint16")
 
-    segments: list[Segment] = []
+    segments: list[SourceSegment] = []
     tasks = tokens = 0
     for key, (made_from, group) in zip(
         keys, groupby(stored.segments, lambda segment: segment.made_from), strict=False

@@ -13,8 +13,8 @@ from lmprep.progress import progress
 from lmprep.shards.formats.pt import DEFAULT_SEQ_LEN, MAX_PT_TOKENS, pt_claims
 from lmprep.shards.manifest import (
     SPLITS,
-    Segment,
     ShardsManifest,
+    SourceSegment,
     SourceSplit,
     Span,
     TokenFile,
@@ -43,7 +43,7 @@ Tasks = dict[Name, list[Task]]
 
 class Written(NamedTuple):
     files: list[TokenFile]
-    segments: list[Segment]
+    segments: list[SourceSegment]
     other_files: list[FileRecord]
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from lmprep.shards.formats.megatron import index_blocks
 from lmprep.shards.formats.origins import Origins
 from lmprep.shards.identity import extend_digest, format_digest
-from lmprep.shards.manifest import Segment, TokenFile
+from lmprep.shards.manifest import SourceSegment, TokenFile
 from lmprep.storage.manifests import write_blocks
 from lmprep.storage.records import Record
 
@@ -33,9 +33,9 @@ class Documents:
         )
 
 
-class Shard(Record, frozen=True):
+class Shard(Record):
     file: TokenFile
-    segment: Segment
+    segment: SourceSegment
 
 
 class _Series:
@@ -80,7 +80,7 @@ def _write_shard(
 
     file = write_blocks(folder, f"{name}.bin", ids())
     all_lengths = np.concatenate(lengths)
-    segment = Segment(
+    segment = SourceSegment(
         tokens=int(all_lengths.sum()),
         digest=format_digest(digest),
         documents=len(all_lengths),

@@ -32,7 +32,7 @@ from lmprep.train.evaluation.held_out_loss import opening_id
 TO_HUGGING_FACE: dict[str, Any] = {"gpt": gpt_hf.to_hugging_face, "mamba": mamba_hf.to_hugging_face}
 
 
-class ExportManifest(Manifest, frozen=True):
+class ExportManifest(Manifest):
     KIND: ClassVar[str] = "model"
     MADE_BY: ClassVar[str] = "lmprep export"
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from lmprep.curriculum.accounting.run_folder import HeldOut, Progress
 from lmprep.curriculum.order.curriculum import Curriculum
-from lmprep.curriculum.order.plan import Segment
+from lmprep.curriculum.order.plan import PlanSegment
 from lmprep.progress import note, warn
 from lmprep.train.guard import Apply, Skip
 from lmprep.train.learner import Outcome
@@ -95,7 +95,7 @@ class Reporter:
         self._track({"step": step, "eval": held_out})
         self._show_held_out(step, held_out)
 
-    def phase_begins(self, segment: Segment) -> None:
+    def phase_begins(self, segment: PlanSegment) -> None:
         if len(self.plan.segments) > 1:
             most = sorted(segment.quotas.items(), key=lambda item: -item[1])
             shares = [f"{name} {draws / segment.draws:.1%}" for name, draws in most if draws]
