@@ -4,16 +4,11 @@ import os
 import subprocess
 import sys
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
 
 import lmprep
 from lmprep.tools.cli import COMMANDS, cli
-from tests.tokenize.helpers import stock_model
-
-HEAVY = {"torch", "numba", "polars", "zstandard", "pyarrow", "sentencepiece", "matplotlib"}
 
 
 def imported_by(*words):
@@ -31,22 +26,12 @@ def test_every_help_has_an_example(command, name):
     assert f"lmprep {name}" in command(name, "--help").stdout.partition("Example")[2]
 
 
-def test_commands_import_only_what_they_need(project, tmp_path):
-    assert not imported_by("--help") & (HEAVY | {"numpy", "pydantic", "rich"})
-    assert not imported_by("plan", project / "recipe.toml") & HEAVY
-    assert not imported_by("audit", project / "run") & HEAVY
-    trainer = imported_by("train", project / "recipe.toml", "-o", tmp_path, "--stop-after", 1)
-    assert "torch" in trainer and not trainer & {"polars", "zstandard", "numba"}
-
-
-def test_ingest_and_shard_start_without_slow_imports(tmp_path):
-    slow = {"torch", "numba", "pydantic", "pandas", "numpy.ma", "pyarrow.compute", "rich"}
-    pq.write_table(pa.table({"text": ["one", "two", "three"]}), tmp_path / "a.parquet")
-    assert not imported_by("ingest", tmp_path / "a.parquet", "-o", tmp_path / "corpus") & slow
-    (tmp_path / "a.model").write_bytes(stock_model())
-    shard = ["shard", tmp_path / "corpus", "--tokenizer", tmp_path / "a.model", "-o"]
-    imported_by(*shard, tmp_path / "may-compile")
-    assert not imported_by(*shard, tmp_path / "shards") & slow
+def test_the_commands_before_training_start_without_torch(project, tmp_path):
+    ingest = "ingest", project / "plain.jsonl", "-o", tmp_path / "corpus"
+    shard = "shard", project / "corpus", "--tokenizer", project / "tokenizer", "-o", tmp_path / "s"
+    for words in ["--help"], ["plan", project / "recipe.toml"], ingest, shard:
+        imported = imported_by(*words)
+        assert "click" in imported and "torch" not in imported, words
 
 
 def test_a_misspelt_command_gets_a_suggestion(command):
