@@ -6,10 +6,16 @@ INSTALL := $(BIN)/pip install --quiet --constraint $(PINS)
 DATA ?= bench-data/raw
 BENCHMARKS ?= shard ingest scaling batches plan step mamba families time_to_loss
 
-.PHONY: demo test lint bench
+.PHONY: demo quick test lint bench
 
 demo: .venv/.base
 	$(BIN)/lmprep demo
+
+# About a minute: no type check, and none of the tests that tests/conftest.py marks as slow.
+quick: .venv/.test
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m "not slow"
 
 test: lint
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile

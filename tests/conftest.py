@@ -1,6 +1,7 @@
 """Settings for every test: one thread a process, no telemetry, no cloud look-ups."""
 
 import os
+import re
 
 os.environ.update(
     OMP_NUM_THREADS="1",
@@ -21,6 +22,20 @@ from lmprep.tools.cli import cli
 
 settings.register_profile("lmprep", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("lmprep")
+
+
+# What `make quick` leaves out: tests that start processes or servers, compile, or train many times.
+# They are known by their file's name, by their own, or by `@pytest.mark.slow`.
+SLOW_FILES = re.compile(
+    "test_(reruns|faults|ranks|ray|remote|install|trackers|report|other_libraries"
+    "|compiled|tally|training|running|pipeline)"
+)
+SLOW_TESTS = re.compile("two_ranks|kill|process|without_torch")
+
+
+def pytest_itemcollected(item):
+    if SLOW_FILES.fullmatch(item.path.stem) or SLOW_TESTS.search(item.originalname):
+        item.add_marker("slow")
 
 
 def pytest_runtest_setup(item):
