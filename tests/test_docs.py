@@ -9,11 +9,29 @@ from pathlib import Path
 import pytest
 
 import lmprep
+from lmprep.errors import LmprepError
 from lmprep.tools.cli import COMMANDS
-from tests.shards.helpers import random_texts, write_jsonl
+from tests.shards.helpers import made_up_shards, random_texts, write_jsonl
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# The training tokens of the benchmark corpus, with a BPE tokenizer of 4,096 pieces.
+BENCHMARK_TOKENS = {
+    "chinese": 3_025_511,
+    "code": 77_759_926,
+    "dictionary": 15_777_055,
+    "manuals": 12_992_657,
+    "maths": 8_159_641,
+    "translation": 392_358,
+}
+
+
+def readme_block(language):
+    return re.search(rf"(?ms)^```{language}\n(.*?)^```", PAGES[0].read_text())[1]
+
+
+def readme_ledger():
+    return [line.split() for line in readme_block("text").splitlines()]
 
 
 def follow(page, command):
@@ -51,11 +69,29 @@ def own_files(tmp_path, monkeypatch):
         Path(f"src/module{number}.py").write_text("".join(lines))
 
 
+@pytest.mark.slow
 def test_the_readme(own_files, command):
     assert "run" in follow(ROOT / "README.md", command)
     assert lmprep.audit("out/run")["steps"] > 0
+    assert command("ledger", "out/run").stdout.splitlines()[1].split() == readme_ledger()[1]
 
 
+def test_the_readme_shows_the_ledger_of_its_recipe(tmp_path):
+    made_up_shards(tmp_path / "shards", BENCHMARK_TOKENS)
+    (tmp_path / "recipe.toml").write_text(readme_block("toml"))
+    ledger = lmprep.plan(tmp_path / "recipe.toml")
+    title, _, _, *rows, total = readme_ledger()
+    assert f"{ledger['steps']:,}" in title
+    assert total[1] == f"{ledger['tokens']:,}"
+    for row, (name, seen) in zip(rows, ledger["sources"].items(), strict=True):
+        tokens, share = seen["sampled_tokens"], seen["sampled_tokens"] / ledger["tokens"]
+        assert row[:4] == [name, f"{tokens:,}", "0", f"{tokens:,}"]
+        assert row[4:] == [f"{share:.1%}", f"{seen['epochs']:.4f}", f"{seen['coverage']:.2%}"]
+    with pytest.raises(LmprepError, match="translation"):
+        lmprep.plan(tmp_path / "recipe.toml", overrides=["data.sources.translation.max_epochs="])
+
+
+@pytest.mark.slow
 def test_the_tutorial(own_files, command):
     assert {"ingest", "train", "trace", "export"} <= set(follow(ROOT / "docs/tutorial.md", command))
     assert lmprep.ledger("run")["steps"] == 60
