@@ -11,8 +11,8 @@ from .shards.interchange.exporting import export_shards as export_shards
 from .shards.interchange.importing import import_tokens as import_tokens
 from .shards.write.shard import shard as shard
 from .tokenize.training import train_tokenizer as train_tokenizer
-from .tools.folders import documents as documents
-from .tools.folders import verify as verify
+from .tools.inspection import documents as documents
+from .tools.inspection import verify as verify
 from .tools.pipeline import run as run
 from .tools.report.page import report as report
 from .train.evaluation.held_out_loss import evaluate as evaluate

@@ -7,7 +7,7 @@ from types import ModuleType
 
 
 class LmprepError(Exception):
-    """A fault that the user can mend. The message names the cause and the fix."""
+    """A fault that the user can correct. The message names the cause and the fix."""
 
 
 def suggest(name: str, choices: Iterable[str]) -> str:

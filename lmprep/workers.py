@@ -8,21 +8,22 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+import loky
+
 from lmprep.errors import LmprepError, require, suggest
+from lmprep.progress import progress
 
 Engine = Literal["local", "ray"]
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 _QUEUED_PER_WORKER = 16  # enough that one slow task does not leave the other workers idle
-_CGROUP_QUOTAS = [Path("/sys/fs/cgroup/cpu.max"), Path("/sys/fs/cgroup/cpu/cpu.cfs_quota_us")]
 
 
 @dataclass(frozen=True)
@@ -31,31 +32,37 @@ class Runner:
 
     workers: int
     _submit: Callable[[Callable[[Any], Any], Any], Callable[[], Any]]
+    _ahead: int | None = None  # the most tasks whose results are not yet taken
 
     def map(self, function: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[Result]:
         """Results in task order. `tasks` is read lazily; the first failure is raised."""
         pending: deque[Callable[[], Result]] = deque()
         for task in tasks:
             pending.append(self._submit(function, task))
-            if len(pending) >= self.workers * _QUEUED_PER_WORKER:
+            if len(pending) >= (self._ahead or self.workers * _QUEUED_PER_WORKER):
                 yield pending.popleft()()
         while pending:
             yield pending.popleft()()
 
-
-def _may_have_quota() -> bool:
-    limits = [path.read_text() for path in _CGROUP_QUOTAS if path.exists()]
-    unlimited = all(limit.startswith(("max", "-1")) for limit in limits)
-    return not unlimited or "LOKY_MAX_CPU_COUNT" in os.environ
+    def map_with_progress(
+        self,
+        function: Callable[[Task], Result],
+        tasks: Sequence[Task],
+        label: str,
+        size: Callable[[Task], int],
+        unit: str = "bytes",
+    ) -> list[Result]:
+        results = []
+        with progress(label, sum(map(size, tasks)), unit) as advance:
+            for task, result in zip(tasks, self.map(function, tasks), strict=True):
+                results.append(result)
+                advance(size(task))
+        return results
 
 
 def usable_cores() -> int:
     """The cores that this process may use, allowing for affinity masks and container limits."""
-    if hasattr(os, "sched_getaffinity") and not _may_have_quota():
-        return len(os.sched_getaffinity(0))  # what loky would say, without the time to import it
-    from loky import cpu_count
-
-    return int(cpu_count())
+    return int(loky.cpu_count())
 
 
 def _exit_with_parent(parent: int) -> None:
@@ -70,10 +77,10 @@ def _exit_with_parent(parent: int) -> None:
 
 
 @contextmanager
-def _threads(workers: int) -> Iterator[Runner]:
+def thread_runner(workers: int, ahead: int | None = None) -> Iterator[Runner]:
     pool = ThreadPoolExecutor(workers)
     try:
-        yield Runner(workers, lambda function, task: pool.submit(function, task).result)
+        yield Runner(workers, lambda function, task: pool.submit(function, task).result, ahead)
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -81,9 +88,7 @@ def _threads(workers: int) -> Iterator[Runner]:
 @contextmanager
 def _processes(workers: int) -> Iterator[Runner]:
     # loky neither forks a threaded parent nor reruns the user's script in each worker.
-    from loky import ProcessPoolExecutor
-
-    pool = ProcessPoolExecutor(workers, initializer=_exit_with_parent, initargs=(os.getpid(),))
+    pool = loky.ProcessPoolExecutor(workers, initializer=_exit_with_parent, initargs=(os.getpid(),))
     try:
         yield Runner(workers, lambda function, task: pool.submit(function, task).result)
     except BrokenExecutor as error:
@@ -153,7 +158,7 @@ def task_runner(
         started = _ray(workers)
     elif engine == "local":
         workers = workers or usable_cores()
-        started = _threads(workers) if threads or workers == 1 else _processes(workers)
+        started = thread_runner(workers) if threads or workers == 1 else _processes(workers)
     else:
         raise LmprepError(f"unknown engine {engine!r}; {suggest(engine, ['local', 'ray'])}")
     with started as runner:

@@ -1,13 +1,11 @@
 import os
 import sys
 
-import loky
 import pytest
 
-from lmprep import workers
 from lmprep.errors import LmprepError
 from lmprep.units import parse_count
-from lmprep.workers import task_runner
+from lmprep.workers import task_runner, thread_runner
 
 
 @pytest.mark.parametrize("threads", [True, False])
@@ -29,15 +27,19 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
         pass
 
 
-@pytest.mark.parametrize("limit", [None, "1"])
-def test_the_usable_cores_are_those_that_loky_counts(monkeypatch, limit):
-    if limit:
-        monkeypatch.setenv("LOKY_MAX_CPU_COUNT", limit)
-    assert workers.usable_cores() == loky.cpu_count()
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
+def test_a_process_pinned_to_one_core_gets_one_worker():
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(allowed)})
+    try:
+        with task_runner(None) as runner:
+            assert runner.workers == 1
+    finally:
+        os.sched_setaffinity(0, allowed)
 
 
-def test_a_container_quota_is_left_to_loky(monkeypatch, tmp_path):
-    (tmp_path / "cpu.max").write_text("150000 100000\n")
-    monkeypatch.setattr(workers, "_CGROUP_QUOTAS", [tmp_path / "cpu.max"])
-    monkeypatch.setattr(loky, "cpu_count", lambda: 77)
-    assert workers.usable_cores() == 77
+def test_tasks_are_read_only_a_little_ahead_of_their_results():
+    tasks = iter(range(100))
+    with thread_runner(2, ahead=3) as runner:
+        assert next(runner.map(str, tasks)) == "0"
+    assert next(tasks) == 3

@@ -4,21 +4,30 @@ import heapq
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import chain, pairwise
-from typing import Any
+from typing import NotRequired, TypedDict
 
-from lmprep.shards.flat import document_batches
+from lmprep.shards.flat_tokens import document_batches
 from lmprep.shards.manifest import SPLITS, SourceSegment
 from lmprep.shards.reader import Shards, TokenSequence
 from lmprep.storage.files import StrPath
 from lmprep.tokenize.base import Tokenizer
 
-Document = dict[str, Any]
+
+class Document(TypedDict):
+    """A line of `cat`. What an import lacks (origins, a tokenizer) is None."""
+
+    source: str
+    split: str
+    file: str | None
+    row: int | None
+    text: str | None
+    ids: NotRequired[list[int]]  # only from shards
 
 
 def iter_documents(
     folder: StrPath, source: str | None = None, split: str | None = None
 ) -> Iterator[Document]:
-    """Documents in the corpus's order. What an import lacks (origins, a tokenizer) is None."""
+    """Documents in the corpus's order."""
     shards = Shards(folder)
     tokenizer = shards.tokenizer() if shards.tokenizer_info else None
     groups: dict[tuple[int | None, str], dict[str, list[Iterator[Document]]]] = defaultdict(dict)

@@ -4,19 +4,22 @@ Where a source's tokens lie (`spans` of `files`) is kept apart from what they ar
 so one reader serves `bin` shards, `pt` shards and other tools' files.
 """
 
-import gc
 import re
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypedDict
 
 from pydantic import Field
 
+from lmprep.errors import LmprepError
 from lmprep.storage.manifests import FileRecord, Manifest
 from lmprep.storage.records import Record
 from lmprep.tokenize.info import TokenizerInfo
 
 SPLITS = ("train", "val")
 TOKENIZER_FOLDER = "tokenizer"
+RESTORE_SHARDS = "restore it, or make the shards again"
+
+SplitName = tuple[str, str]  # a source and a split
 
 
 def id_dtype(vocab_size: int) -> str:
@@ -49,7 +52,7 @@ class TokenFile(FileRecord):
     in_place: bool = False  # another tool's file: lmprep never changes or deletes it
 
 
-class Span(NamedTuple):
+class FileSpan(NamedTuple):
     """Tokens `start` up to `stop` of the token file with the path `file`."""
 
     file: str
@@ -74,12 +77,12 @@ class SourceSplit(Record):
 
     source: str
     split: Literal["train", "val"]
-    spans: list[Span]
+    spans: list[FileSpan]
     segments: list[SourceSegment]
 
     @classmethod
     def of(
-        cls, source: str, split: str, spans: list[Span], segments: list[SourceSegment]
+        cls, source: str, split: str, spans: list[FileSpan], segments: list[SourceSegment]
     ) -> "SourceSplit":
         fields = {"source": source, "split": split, "spans": spans, "segments": segments}
         return cls.model_validate(fields)
@@ -97,6 +100,22 @@ class SourceSplit(Record):
         return [file for part in self.segments for file in (part.index, part.origins) if file]
 
 
+class SplitSummary(TypedDict):
+    tokens: int
+    documents: int | None  # None if an import has no document boundaries
+    files: int
+
+
+class ShardsSummary(TypedDict):
+    """What `shard` and `import_tokens` return."""
+
+    format: Literal["bin", "pt", "imported"]
+    vocab_size: int
+    tokenizer: str | None  # its hash
+    tokens: int
+    sources: dict[str, dict[str, SplitSummary]]  # by source, then by split
+
+
 class ShardsManifest(Manifest):
     KIND: ClassVar[str] = "shards"
     MADE_BY: ClassVar[str] = "lmprep shard"
@@ -111,27 +130,29 @@ class ShardsManifest(Manifest):
     other_files: list[FileRecord] = Field(default_factory=list)
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
-        # Trillions of tokens mean 100,000s of objects here and no cycles. Searching them for
-        # garbage again and again, as they are made, would double the time.
-        collecting = gc.isenabled()
-        gc.disable()
-        try:
-            return super().read(folder)
-        finally:
-            if collecting:
-                gc.enable()
+    def read_to_update(cls, folder: Path, command: str) -> Self:
+        manifest = cls.read(folder)
+        maker = "import" if manifest.format == "imported" else "shard"
+        if maker != command:
+            raise LmprepError(
+                f"{folder} was made by `lmprep {maker}`; choose another output folder. "
+                "A recipe's data.shards can list both"
+            )
+        return manifest
 
     def stored_files(self) -> list[FileRecord]:
         sidecars = [file for sequence in self.sequences for file in sequence.sidecars()]
         return [*self.files, *sidecars, *self.other_files, *tokenizer_files(self.tokenizer)]
 
+    def own_files(self) -> list[FileRecord]:
+        in_place = {file.path for file in self.files if file.in_place}
+        return [file for file in self.stored_files() if file.path not in in_place]
+
     def find(self, source: str, split: str) -> SourceSplit | None:
         return next((s for s in self.sequences if (s.source, s.split) == (source, split)), None)
 
-    def summary(self) -> dict[str, Any]:
-        """What `shard --json` and `import --json` print."""
-        sources: dict[str, dict[str, Any]] = {}
+    def summary(self) -> ShardsSummary:
+        sources: dict[str, dict[str, SplitSummary]] = {}
         for sequence in self.sequences:
             sources.setdefault(sequence.source, {})[sequence.split] = {
                 "tokens": sequence.tokens,

@@ -3,38 +3,39 @@
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from lmprep.errors import LmprepError, suggest
-from lmprep.shards.flat import FlatTokens, Piece
+from lmprep.shards.flat_tokens import FlatTokens, ReaderSpan
 from lmprep.shards.formats.megatron import read_index
 from lmprep.shards.formats.origins import Origins
 from lmprep.shards.formats.token_files import TokenFileReader
 from lmprep.shards.identity import block_bounds, identity_of
 from lmprep.shards.manifest import (
+    RESTORE_SHARDS,
     SPLITS,
     TOKENIZER_FOLDER,
     ShardsManifest,
     SourceSegment,
     SourceSplit,
+    SplitName,
     id_dtype,
 )
 from lmprep.shards.scanning import digest_of
 from lmprep.storage.files import StrPath
-
-if TYPE_CHECKING:
-    from lmprep.tokenize.base import Tokenizer
+from lmprep.tokenize.base import Tokenizer
+from lmprep.tokenize.loading import open_saved
 
 
 class TokenSequence(FlatTokens):
     """A source's split: its tokens and, unless an import lacks them, documents and origins."""
 
     def __init__(
-        self, folder: Path, stored: SourceSplit, pieces: list[Piece], vocab_size: int
+        self, folder: Path, stored: SourceSplit, spans: list[ReaderSpan], vocab_size: int
     ) -> None:
-        super().__init__(pieces, id_dtype(vocab_size))
+        super().__init__(spans, id_dtype(vocab_size))
         self.vocab_size = vocab_size
         self.folder, self.source, self.split = folder, stored.source, stored.split
         self.segments = stored.segments
@@ -78,8 +79,8 @@ class TokenSequence(FlatTokens):
         """The sequence as it was when it had `tokens` tokens, before later appends."""
         if not 0 <= tokens <= self.tokens:
             raise self._never_had(tokens)
-        pieces = list(self.locate(0, tokens))
-        earlier = TokenSequence(self.folder, self._stored, pieces, self.vocab_size)
+        spans = list(self.locate(0, tokens))
+        earlier = TokenSequence(self.folder, self._stored, spans, self.vocab_size)
         segments = earlier._whole_segments
         if earlier.documents is not None:
             earlier.documents = sum(segment.documents or 0 for segment in segments)
@@ -174,15 +175,13 @@ class Shards:
         self.vocab_size = self.manifest.vocab_size
         self.tokenizer_info = self.manifest.tokenizer
         self.counts: dict[str, Any] = self.manifest.counts
-        self._stored: dict[tuple[str, str], SourceSplit] = {
+        self._stored: dict[SplitName, SourceSplit] = {
             (s.source, s.split): s for s in self.manifest.sequences
         }
         self.sources = sorted({source for source, _ in self._stored})
         self._readers = {f.path: TokenFileReader(self.folder, f) for f in self.manifest.files}
 
-    def tokenizer(self) -> "Tokenizer":
-        from lmprep.tokenize.loading import open_saved
-
+    def tokenizer(self) -> Tokenizer:
         if self.tokenizer_info is None:
             raise LmprepError(
                 f"{self.folder} has no tokenizer, as it was imported without one; "
@@ -193,8 +192,7 @@ class Shards:
     def check_sizes(self) -> None:
         """Refuse a missing or cut file. `verify` also reads the contents."""
         for file in self.manifest.stored_files():
-            if fault := file.fault(self.folder, contents=False):
-                raise LmprepError(f"{fault}; restore it, or make the shards again")
+            file.check(self.folder, RESTORE_SHARDS, contents=False)
 
     def sequence(
         self, source: str, split: str = "train", *, tokens: int | None = None
@@ -207,6 +205,6 @@ class Shards:
         if split not in SPLITS:
             raise LmprepError(f"unknown split {split!r}; {suggest(split, SPLITS)}")
         stored = self._stored.get((source, split)) or SourceSplit.of(source, split, [], [])
-        pieces = [Piece(self._readers[file], start, stop) for file, start, stop in stored.spans]
-        whole = TokenSequence(self.folder, stored, pieces, self.vocab_size)
+        spans = [ReaderSpan(self._readers[file], start, stop) for file, start, stop in stored.spans]
+        whole = TokenSequence(self.folder, stored, spans, self.vocab_size)
         return whole if tokens in (None, whole.tokens) else whole.prefix(tokens or 0)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from lmprep.errors import LmprepError
-from lmprep.shards.flat import FlatTokens, document_batches
+from lmprep.shards.flat_tokens import FlatTokens, document_batches
 from lmprep.shards.identity import extend_digest, format_digest
 
 

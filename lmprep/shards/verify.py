@@ -5,7 +5,6 @@ from pathlib import Path
 import numpy as np
 
 from lmprep.errors import LmprepError
-from lmprep.progress import progress
 from lmprep.shards.manifest import SourceSegment
 from lmprep.shards.reader import Shards, TokenSequence
 from lmprep.shards.scanning import digest_of
@@ -22,46 +21,33 @@ def verify_shards(folder: StrPath) -> list[str]:
 
 def file_faults(folder: Path, manifest: Manifest) -> list[str]:
     """The files that are missing, or whose size or hash is wrong."""
-    files, faults = manifest.stored_files(), []
-    with (
-        task_runner(None, threads=True) as runner,
-        progress("hash", sum(file.size for file in files), "bytes") as advance,
-    ):
-        found = runner.map(lambda file: file.fault(folder), files)
-        for file, fault in zip(files, found, strict=True):
-            faults += [fault] if fault else []
-            advance(file.size)
-    return faults
+    files = manifest.stored_files()
+    with task_runner(None, threads=True) as runner:
+        found = runner.map_with_progress(lambda f: f.fault(folder), files, "hash", lambda f: f.size)
+    return [fault for fault in found if fault]
 
 
 def _content_faults(shards: Shards) -> list[str]:
     sequences = (shards.sequence(s.source, s.split) for s in shards.manifest.sequences)
     tasks = [(sequence, *placed) for sequence in sequences for placed in sequence.placed_segments()]
-    faults = []
-    with (
-        task_runner(None, threads=True) as runner,
-        progress("check ids", sum(segment.tokens for *_, segment in tasks), "tokens") as advance,
-    ):
-        found = runner.map(lambda task: _segment_fault(shards, *task), tasks)
-        for (*_, segment), fault in zip(tasks, found, strict=True):
-            faults += [fault] if fault else []
-            advance(segment.tokens)
-    return faults
+    with task_runner(None, threads=True) as runner:
+        found = runner.map_with_progress(
+            lambda task: _segment_fault(*task), tasks, "check ids", lambda t: t[2].tokens, "tokens"
+        )
+    return [fault for fault in found if fault]
 
 
-def _segment_fault(
-    shards: Shards, sequence: TokenSequence, start: int, segment: SourceSegment
-) -> str | None:
-    """With sound hashes, this finds what was wrong when the manifest was written."""
+def _segment_fault(sequence: TokenSequence, start: int, segment: SourceSegment) -> str | None:
+    """Once the hashes match, this finds what was wrong when the manifest was written."""
     try:
         bounds = sequence.bounds_in(segment)
-        if digest_of(sequence, start + bounds, shards.vocab_size) != segment.digest:
+        if digest_of(sequence, start + bounds, sequence.vocab_size) != segment.digest:
             path = next(sequence.locate(start, start + 1)).reader.path
             return f"the tokens in {path} differ from those that the manifest identifies"
         if segment.origins:
             origins = sequence.origins_in(segment)
             if np.any(origins.files >= len(origins.names)):
-                return f"{shards.folder / segment.origins.path} points to a file that it lacks"
+                return f"{sequence.folder / segment.origins.path} points to a file that it lacks"
     except LmprepError as error:
         return str(error)
     return None

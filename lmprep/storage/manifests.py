@@ -6,19 +6,10 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from lmprep.errors import LmprepError
-from lmprep.storage.files import (
-    LOCK_NAME,
-    hash_file,
-    hash_json,
-    new_hash,
-    staged,
-    start_flush,
-    write_atomic,
-)
+from lmprep.storage.files import LOCK_NAME, hash_file, hash_json, new_hash, staged, write_atomic
 from lmprep.storage.records import Record
 
 MANIFEST_NAME = "manifest.json"
-_FLUSH_BYTES = 2 << 20
 
 
 class FileRecord(Record):
@@ -45,17 +36,19 @@ class FileRecord(Record):
             return f"{path} has changed: its hash differs from the one in its manifest"
         return None
 
+    def check(self, folder: Path, fix: str, *, contents: bool = True) -> None:
+        """Raise the file's fault, if it has one, with the advice `fix`."""
+        if fault := self.fault(folder, contents=contents):
+            raise LmprepError(f"{fault}; {fix}")
+
 
 def write_blocks(folder: Path, path: str, blocks: Iterable[bytes | memoryview]) -> FileRecord:
     """Write a file atomically, hashing it on the way."""
-    digest, size, flushed = new_hash(), 0, 0
+    digest, size = new_hash(), 0
     with staged(folder / path) as aside, aside.open("wb") as file:
         for block in blocks:
             digest.update(block)
             size += file.write(block)
-            if size - flushed >= _FLUSH_BYTES:
-                start_flush(file.fileno())
-                flushed = size
     return FileRecord(path=path, size=size, hash=digest.hexdigest())
 
 
@@ -95,8 +88,17 @@ class Manifest(Record):
     VERSION: ClassVar[int] = 1
 
     def stored_files(self) -> list[FileRecord]:
-        """Every file that this manifest vouches for."""
+        """Every file that this manifest lists."""
         raise NotImplementedError
+
+    def own_files(self) -> list[FileRecord]:
+        """Those that lmprep wrote, and so may replace or delete."""
+        return self.stored_files()
+
+    @classmethod
+    def read_to_update(cls, folder: Path, command: str) -> Self:
+        """`read`, for a command that is about to write to the folder. A kind may refuse here."""
+        return cls.read(folder)
 
     def write(self, folder: Path) -> None:
         stored = {"kind": self.KIND, "format_version": self.VERSION}

@@ -1,7 +1,5 @@
 """The `lmprep` program: finds a command, and turns a user's mistake into a short message."""
 
-import atexit
-import gc
 import importlib
 import os
 import sys
@@ -73,25 +71,5 @@ def cli() -> None:
     """
 
 
-def _tune_for_streaming() -> None:
-    """Process-wide settings for `ingest` and `shard`, which a library call must not impose."""
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # they use no BLAS; idle threads would spin
-    # glibc and Arrow's mimalloc hand freed buffers of some megabytes back to the system, and the
-    # page faults of the next ones cost a tenth of the time.
-    os.environ.setdefault("MIMALLOC_PURGE_DELAY", "10000")  # in milliseconds
-    import ctypes
-
-    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        trim_threshold, mmap_threshold = -1, -3
-        mallopt(trim_threshold, 64 << 20)
-        mallopt(mmap_threshold, 32 << 20)
-
-
 def main() -> None:
-    # Importing pyarrow or torch makes many long-lived objects. Scanning them for cycles,
-    # on the way and again at exit, would be a third of the time of a short command.
-    gc.set_threshold(100_000, 20, 20)
-    atexit.register(gc.freeze)
-    if sys.argv[1:2] in (["ingest"], ["shard"]):
-        _tune_for_streaming()
     cli(prog_name="lmprep")

@@ -8,9 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import click
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
 from lmprep.progress import note, printable
-from lmprep.tools.tables import Table, aligned, cell_text
+from lmprep.tools.tables import cell_text
 
 _LOG_WIDTH = 1000
 PATH = click.Path(path_type=Path)
@@ -34,25 +38,11 @@ def print_json(result: Any) -> None:
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:
     """Names in the first column, figures in the rest. Cells are text, never markup."""
-    table = Table(headers, list(rows), title)
-    is_utf8 = (sys.stdout.encoding or "utf-8").lower().startswith("utf")
-    # Importing rich is 3% of a short `ingest`. On a terminal, the progress bar has loaded it.
-    if is_utf8 and not sys.stdout.isatty() and (text := aligned(table, _LOG_WIDTH)):
-        print(text, end="", flush=True)
-    else:
-        _print_with_rich(*table)
-
-
-def _print_with_rich(headers: Sequence[str], rows: Sequence[Sequence[object]], title: str) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table as RichTable
-    from rich.text import Text
 
     def cell(value: object) -> Text:
         return Text(cell_text(value))
 
-    table = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for column, header in enumerate(headers):
         table.add_column(cell(header), justify="right" if column else "left", overflow="fold")
     for row in rows:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Sequence
-from itertools import zip_longest
 from typing import NamedTuple
 
 from lmprep.progress import printable
@@ -29,22 +28,6 @@ class Table(NamedTuple):
 
 def cell_text(value: object) -> str:
     return f"{value:,}" if type(value) is int else printable(str(value))
-
-
-def aligned(table: Table, limit: int) -> str | None:
-    """Plain columns; None unless all is ASCII on single lines of at most `limit` characters."""
-    cells = [list(map(cell_text, row)) for row in [table.headers, *table.rows]]
-    everything = table.title + "".join(map("".join, cells))
-    if not (everything.isascii() and everything.isprintable()):
-        return None
-    first, *widths = (max(map(len, column)) for column in zip_longest(*cells, fillvalue=""))
-    head, *rows = (
-        "  ".join([name.ljust(first), *map(str.rjust, [*figures, *[""] * len(widths)], widths)])
-        for name, *figures in cells
-    )
-    if max(len(head), len(table.title)) > limit:
-        return None
-    return "\n".join([*filter(None, [table.title]), head, "\u2500" * len(head), *rows, ""])
 
 
 def _lines(table: Table, escape: Callable[[str], str], joint: str) -> list[str]:

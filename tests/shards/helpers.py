@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from lmprep.prep.ingest import ingest
-from lmprep.shards.manifest import ShardsManifest, SourceSegment, SourceSplit, Span, TokenFile
+from lmprep.shards.manifest import FileSpan, ShardsManifest, SourceSegment, SourceSplit, TokenFile
 from lmprep.shards.reader import Shards
 from lmprep.shards.write.shard import shard
 from lmprep.storage.files import LOCK_NAME
@@ -55,7 +55,7 @@ def made_up_shards(folder, tokens_by_source, shard_tokens=10**9):
             documents, digest = max(1, tokens // 1000), f"{len(files):032x}"
             sizes = {"path": f"{stem}.bin", "size": 2 * tokens, "tokens": tokens}
             files.append(TokenFile(**sizes, hash=digest, dtype="uint16"))
-            spans.append(Span(f"{stem}.bin", 0, tokens))
+            spans.append(FileSpan(f"{stem}.bin", 0, tokens))
             segments.append(
                 SourceSegment(
                     tokens=tokens,

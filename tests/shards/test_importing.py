@@ -238,7 +238,7 @@ def test_empty_megatron_documents_are_counted(data, out):
     ],
 )
 def test_a_damaged_megatron_pair_is_refused(data, out, damage, message):
-    megatron(data / "sound.bin", [100])
+    megatron(data / "intact.bin", [100])
     damage(megatron(data / "books.bin", [60, 40]))
     with pytest.raises(LmprepError, match=message):
         import_tokens(data, out, vocab_size=200)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from xxhash import xxh3_64_intdigest
 
 from lmprep.errors import LmprepError
-from lmprep.shards import flat
+from lmprep.shards import flat_tokens
 from lmprep.shards.formats import token_files
 from lmprep.shards.reader import Shards
 from lmprep.storage.files import hash_json
@@ -57,7 +57,7 @@ def test_reads_equal_slices_of_the_flat_sequence(shards, data):
 
 def test_long_reads_and_chunks(shards, monkeypatch):
     monkeypatch.setattr(token_files, "_LONG_READ_TOKENS", 20)
-    monkeypatch.setattr(flat, "CHUNK_TOKENS", 333)
+    monkeypatch.setattr(flat_tokens, "CHUNK_TOKENS", 333)
     sequence = shards.sequence("a")
     assert np.array_equal(np.concatenate(list(sequence.chunks(5))), IDS[5:])
     assert sequence.read(7, 7).tolist() == []

@@ -141,22 +141,22 @@ def test_new_settings_replace_all_of_the_old_files(root):
 
 
 @both_formats
-def test_a_rerun_mends_any_damaged_or_lost_file(root, options):
-    sound = fresh_bytes(root, options)
-    for number, name in enumerate(name for name in sorted(sound) if name != "manifest.json"):
+def test_a_rerun_repairs_any_damaged_or_lost_file(root, options):
+    intact = fresh_bytes(root, options)
+    for number, name in enumerate(name for name in sorted(intact) if name != "manifest.json"):
         (flip_byte if number % 2 else Path.unlink)(root / "fresh" / name)
         shard(root / "corpus", root / "fresh", **options)
-        assert folder_bytes(root / "fresh") == sound, name
+        assert folder_bytes(root / "fresh") == intact, name
 
 
 @both_formats
-def test_a_rerun_mends_a_lost_manifest(root, options):
-    sound = fresh_bytes(root, options)
+def test_a_rerun_repairs_a_lost_manifest(root, options):
+    intact = fresh_bytes(root, options)
     (root / "fresh/manifest.json").unlink()
     with pytest.raises(LmprepError, match="unfinished"):
         Shards(root / "fresh")
     shard(root / "corpus", root / "fresh", **options)
-    assert folder_bytes(root / "fresh") == sound
+    assert folder_bytes(root / "fresh") == intact
 
 
 def test_a_large_corpus_puts_several_parts_in_a_shard(root, monkeypatch, encoded):
@@ -259,10 +259,10 @@ def test_a_full_disk_is_named_and_finished_work_is_kept(tmp_path, encoded):
 
 
 def test_a_second_writer_is_refused(root):
-    sound = fresh_bytes(root, BIN)
+    intact = fresh_bytes(root, BIN)
     with locked(root / "fresh"), pytest.raises(LmprepError, match="in use by another"):
         shard(root / "corpus", root / "fresh", **PT)
-    assert folder_bytes(root / "fresh") == sound
+    assert folder_bytes(root / "fresh") == intact
 
 
 def test_an_unfinished_corpus_is_refused(root):

@@ -25,7 +25,7 @@ def test_damage_to_any_file_is_named(tmp_path, options, damage):
 
 
 def rehash(folder):
-    """Make the manifest vouch for the files as they now are, as a faulty writer would."""
+    """Make the manifest list the files as they now are, as a faulty writer would."""
 
     def renewed(value):
         if isinstance(value, dict) and "hash" in value and "path" in value:
@@ -47,7 +47,7 @@ def rehash(folder):
         ("origins", 16, np.uint32(5), "points to a file"),
     ],
 )
-def test_faults_behind_sound_hashes_are_found(tmp_path, suffix, place, content, message):
+def test_faults_behind_matching_hashes_are_found(tmp_path, suffix, place, content, message):
     folder = make_shards(tmp_path / "shards", {"a": ["abc", "de"]})
     path = next(folder.glob(f"a/*.{suffix}"))
     with path.open("r+b") as file:

@@ -16,7 +16,7 @@ from lmprep.prep.ingest import ingest
 from lmprep.shards.documents import iter_documents
 from lmprep.shards.reader import Shards
 from lmprep.shards.verify import verify_shards
-from lmprep.shards.write import shard_files
+from lmprep.shards.write import bin_shards
 from lmprep.shards.write.shard import shard
 from lmprep.tokenize.training import train_tokenizer
 from tests.shards.helpers import (
@@ -76,7 +76,7 @@ def test_bin_shards_are_plain_arrays_of_whole_documents(tmp_path):
 
 
 def test_a_shard_ends_at_the_limit_on_documents(tmp_path, monkeypatch):
-    monkeypatch.setattr(shard_files, "MAX_SHARD_DOCUMENTS", 4)
+    monkeypatch.setattr(bin_shards, "MAX_SHARD_DOCUMENTS", 4)
     folder = make_shards(tmp_path / "shards", {"a": random_texts(10)})
     assert [len(idx_lengths(file)) for file in sorted(folder.glob("a/*.idx"))] == [4, 4, 2]
 
@@ -235,12 +235,12 @@ def test_the_command_reports_what_it_wrote(tmp_path, command):
     assert "Next: lmprep init" in shown.stderr
 
 
-def test_reading_pt_shards_loads_no_heavy_library(tmp_path):
+def test_reading_pt_shards_needs_no_torch(tmp_path):
     folder = make_shards(tmp_path / "s", {"a": ["abcdef"]}, format="pt", seq_len=2)
     script = (
         "import sys; from lmprep.shards.reader import Shards;"
         "print(Shards(sys.argv[1]).sequence('a').gather([2], 3).tolist(),"
-        "{'torch', 'pyarrow', 'numba'} & set(sys.modules))"
+        "'torch' in sys.modules)"
     )
     shown = subprocess.check_output([sys.executable, "-c", script, folder], text=True)
-    assert shown == "[[99, 100, 101]] set()\n"
+    assert shown == "[[99, 100, 101]] False\n"

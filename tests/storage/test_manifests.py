@@ -34,9 +34,9 @@ def test_round_trip(tmp_path, box):
 
 def test_every_flipped_byte_is_refused_by_name(tmp_path, box):
     path = tmp_path / "manifest.json"
-    sound = path.read_bytes()
-    for at in range(len(sound)):
-        path.write_bytes(sound[:at] + bytes([sound[at] ^ 1]) + sound[at + 1 :])
+    intact = path.read_bytes()
+    for at in range(len(intact)):
+        path.write_bytes(intact[:at] + bytes([intact[at] ^ 1]) + intact[at + 1 :])
         with pytest.raises(LmprepError, match=r"manifest\.json"):
             Box.read(tmp_path)
 

@@ -4,20 +4,34 @@ import io
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lmprep.tools import output
+from lmprep.tools.output import print_table
 
-words = st.from_regex(r"[!-~]{1,9}( [!-~]{1,5})?", fullmatch=True)
-cells = words | st.integers() | st.sampled_from(["", "中文", "two\nlines", "wide" * 300])
+markup = st.sampled_from(["[bold]a[/bold]", "[/]", ":smile:", "[link=x]y", "a\\[b]", "中文"])
+words = st.from_regex(r"[!-~]{1,9}", fullmatch=True) | markup
 
 
-def printed(function, *arguments):
+def printed(*table):
     with contextlib.redirect_stdout(io.StringIO()) as stream:
-        function(*arguments)
-    return stream.getvalue()
+        print_table(*table)
+    return stream.getvalue().splitlines()
 
 
-@given(st.lists(words, min_size=1, max_size=4), st.just("") | words, st.data())
-def test_a_table_in_a_log_looks_as_rich_would_print_it(headers, title, data):
-    rows = data.draw(st.lists(st.lists(cells, min_size=1, max_size=len(headers)), max_size=3))
-    table = headers, rows, title
-    assert printed(output.print_table, *table) == printed(output._print_with_rich, *table)
+def test_names_go_left_and_figures_right():
+    assert printed(["source", "tokens"], [["web", 1234567], ["中文", 8]], "Seen") == [
+        "Seen",
+        "source     tokens",
+        "─────────────────",
+        "web     1,234,567",
+        "中文            8",
+    ]
+
+
+@given(words, st.lists(st.lists(words, min_size=3, max_size=3), min_size=1, max_size=4))
+def test_every_cell_comes_out_as_it_went_in(title, lines):
+    shown_title, head, _, *rows = printed(lines[0], lines[1:], title)
+    assert (shown_title, [line.split() for line in [head, *rows]]) == (title, lines)
+
+
+def test_control_codes_are_spelled_out():
+    title, head, _, row = printed(["\x1b[2J"], [["a\rb\x9b"]], "\x07")
+    assert (title, head.strip(), row.strip()) == (r"\x07", r"\x1b[2J", r"a\rb\x9b")

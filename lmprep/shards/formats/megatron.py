@@ -35,7 +35,7 @@ def read_index(path: Path) -> Index:
     """Read and check an index. A document may be several sequences, as with split sentences."""
 
     def damaged(reason: str) -> LmprepError:
-        return LmprepError(f"{path} is not a sound Megatron index: {reason}; restore or remake it")
+        return LmprepError(f"{path} is not a valid Megatron index: {reason}; restore or remake it")
 
     if not path.is_file():
         raise LmprepError(f"{path} is missing; restore or remake it")

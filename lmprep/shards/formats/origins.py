@@ -17,15 +17,6 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 
-def _runs(values: "pa.Array", start: int, stop: int) -> Iterator[tuple[int, int]]:
-    """Ranges of equal values, by halving. pyarrow.compute could do it, but is slow to import."""
-    if stop - start == 1 or values[start : stop - 1].equals(values[start + 1 : stop]):
-        yield start, stop
-    else:
-        yield from _runs(values, start, (start + stop) // 2)
-        yield from _runs(values, (start + stop) // 2, stop)
-
-
 @dataclass(frozen=True)
 class Origins:
     names: list[str]
@@ -37,11 +28,8 @@ class Origins:
 
     @classmethod
     def from_arrow(cls, files: "pa.Array", rows: "pa.Array") -> "Origins":
-        numbers: dict[str, int] = {}
-        numbered = np.empty(len(files), "<u4")
-        for start, stop in _runs(files, 0, len(files)):
-            numbered[start:stop] = numbers.setdefault(files[start].as_py(), len(numbers))
-        return cls(list(numbers), numbered, np.from_dlpack(rows).astype("<i8"))
+        numbered = files.dictionary_encode()
+        return cls(numbered.dictionary.to_pylist(), numbered.indices.to_numpy(), rows.to_numpy())
 
     @classmethod
     def join(cls, pieces: list["Origins"]) -> "Origins":

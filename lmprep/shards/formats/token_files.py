@@ -8,8 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lmprep.errors import LmprepError
-from lmprep.shards.manifest import TokenFile
+from lmprep.shards.manifest import RESTORE_SHARDS, TokenFile
 
 MAX_OPEN_FILES = 256  # over all folders; each map holds a descriptor
 _LONG_READ_TOKENS = 1 << 16
@@ -55,8 +54,7 @@ class TokenFileReader:
         return np.fromfile(self.path, dtype, stop - start, offset=offset)
 
     def check_size(self) -> None:
-        if fault := self.file.fault(self.folder, contents=False):
-            raise LmprepError(f"{fault}; restore it, or make the shards again")
+        self.file.check(self.folder, RESTORE_SHARDS, contents=False)
 
 
 @lru_cache(maxsize=MAX_OPEN_FILES)

@@ -10,27 +10,34 @@ from pathlib import Path
 import numpy as np
 
 from lmprep.progress import progress
-from lmprep.shards.flat import FlatTokens, Piece
+from lmprep.shards.flat_tokens import FlatTokens, ReaderSpan
 from lmprep.shards.formats.megatron import index_blocks
 from lmprep.shards.formats.origins import Origins
 from lmprep.shards.formats.token_files import TokenFileReader
 from lmprep.shards.identity import block_bounds
+from lmprep.shards.interchange.converted_formats import count_rows, parquet_rows, pt_rows
 from lmprep.shards.interchange.finding import Found
-from lmprep.shards.interchange.flat_files import FlatFile
-from lmprep.shards.interchange.list_files import count_rows, parquet_rows, pt_rows
-from lmprep.shards.manifest import SourceSegment, SourceSplit, Span, TokenFile, file_name, id_dtype
+from lmprep.shards.interchange.in_place_formats import InPlaceFile
+from lmprep.shards.manifest import (
+    FileSpan,
+    SourceSegment,
+    SourceSplit,
+    TokenFile,
+    file_name,
+    id_dtype,
+)
 from lmprep.shards.scanning import check_ids, digest_of
-from lmprep.shards.write.shard_files import (
+from lmprep.shards.write.bin_shards import (
     DEFAULT_SHARD_TOKENS,
     MAX_SHARD_DOCUMENTS,
-    Documents,
-    write_blocks,
+    EncodedDocuments,
     write_shards,
 )
 from lmprep.storage.files import hash_file, hash_json
+from lmprep.storage.manifests import write_blocks
 from lmprep.workers import Runner
 
-FlatRange = tuple[FlatFile, int, int]
+InPlaceSpan = tuple[InPlaceFile, int, int]
 
 _SEGMENT_TOKENS = 1 << 30
 
@@ -54,32 +61,32 @@ class Adopter:
     files: dict[str, TokenFile] = field(default_factory=dict)
     counts: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
 
-    def record_files(self, files: list[FlatFile]) -> None:
-        sizes = [file.path.stat().st_size for file in files]
-        with progress("hash", sum(sizes), "bytes") as advance:
-            hashes = self.runner.map(hash_file, (file.path for file in files))
-            for file, size, digest in zip(files, sizes, hashes, strict=True):
-                path = stored_path(file.path, self.folder)
-                self.files[path] = TokenFile(
-                    path=path,
-                    size=size,
-                    hash=digest,
-                    dtype=file.dtype,
-                    tokens=file.tokens,
-                    offset=file.offset,
-                    stride=file.stride,
-                    in_place=True,
-                )
-                advance(size)
+    def record_files(self, files: list[InPlaceFile]) -> None:
+        records = self.runner.map_with_progress(
+            self._record, files, "hash", lambda file: file.path.stat().st_size
+        )
+        self.files |= {record.path: record for record in records}
+
+    def _record(self, file: InPlaceFile) -> TokenFile:
+        return TokenFile(
+            path=stored_path(file.path, self.folder),
+            size=file.path.stat().st_size,
+            hash=hash_file(file.path),
+            dtype=file.dtype,
+            tokens=file.tokens,
+            offset=file.offset,
+            stride=file.stride,
+            in_place=True,
+        )
 
     def use_in_place(
-        self, source: str, split: str, ranges: list[FlatRange], eod_id: int | None
+        self, source: str, split: str, ranges: list[InPlaceSpan], eod_id: int | None
     ) -> None:
         paths = {file.path: stored_path(file.path, self.folder) for file, _, _ in ranges}
-        spans = [Span(paths[file.path], start, stop) for file, start, stop in ranges]
+        spans = [FileSpan(paths[file.path], start, stop) for file, start, stop in ranges]
         readers = {path: TokenFileReader(self.folder, self.files[path]) for path in paths.values()}
-        pieces = [Piece(readers[path], start, stop) for path, start, stop in spans]
-        tokens = FlatTokens(pieces, id_dtype(self.vocab_size))
+        readable = [ReaderSpan(readers[path], start, stop) for path, start, stop in spans]
+        tokens = FlatTokens(readable, id_dtype(self.vocab_size))
 
         indexed = True
         if all(file.bounds for file, _, _ in ranges):
@@ -97,7 +104,7 @@ class Adopter:
                 advance(segment.tokens)
         self.sequences.append(SourceSplit.of(source, split, spans, segments))
 
-    def _stated_bounds(self, source: str, ranges: list[FlatRange]) -> Iterator[np.ndarray]:
+    def _stated_bounds(self, source: str, ranges: list[InPlaceSpan]) -> Iterator[np.ndarray]:
         start = 0
         for file, _, _ in ranges:
             assert file.bounds
@@ -137,13 +144,13 @@ class Adopter:
         inputs = hash_json(list(self.runner.map(hash_file, (file.path for file in files))))
         shards = write_shards(self.folder, stem, documents, dtype, DEFAULT_SHARD_TOKENS, inputs)
         self.files |= {shard.file.path: shard.file for shard in shards}
-        spans = [Span(shard.file.path, 0, shard.file.tokens) for shard in shards]
+        spans = [FileSpan(shard.file.path, 0, shard.file.tokens) for shard in shards]
         if shards:
             self.sequences.append(SourceSplit.of(source, split, spans, [s.segment for s in shards]))
 
     def _documents(
         self, source: str, files: list[Found], column: str | None
-    ) -> Iterator[Documents]:
+    ) -> Iterator[EncodedDocuments]:
         with progress(f"convert {source}", None, "tokens") as advance:
             for file in files:
                 row = 0
@@ -156,7 +163,9 @@ class Adopter:
                     kept = np.flatnonzero(lengths)
                     name = f"{source}/{file.name.removeprefix(f'{source}/')}"
                     origins = Origins([name], np.zeros(len(kept), "<u4"), row + kept)
-                    yield Documents(ids.astype(id_dtype(self.vocab_size)), lengths[kept], origins)
+                    yield EncodedDocuments(
+                        ids.astype(id_dtype(self.vocab_size)), lengths[kept], origins
+                    )
                     row += len(lengths)
                     advance(len(ids))
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, chain, pairwise
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal, TypedDict
 
 import numpy as np
 
@@ -23,17 +23,26 @@ from lmprep.shards.formats.pt import (
     write_ending,
     write_rows,
 )
-from lmprep.shards.interchange.flat_files import LLMC_HEADER_BYTES, LLMC_VARIANTS
-from lmprep.shards.manifest import SPLITS, TokenFile, file_name, tokenizer_files
+from lmprep.shards.interchange.in_place_formats import LLMC_HEADER_BYTES, LLMC_VARIANTS
+from lmprep.shards.manifest import RESTORE_SHARDS, SPLITS, TokenFile, file_name, tokenizer_files
 from lmprep.shards.reader import Shards, TokenSequence
 from lmprep.shards.verify import file_faults
-from lmprep.shards.write.workspace import open_workspace
+from lmprep.shards.write.claiming import claim_with_tokenizer
 from lmprep.storage.files import StrPath
 from lmprep.storage.manifests import FileRecord, Manifest, write_blocks
+from lmprep.storage.output_folder import open_output
 from lmprep.tokenize.base import Tokenizer
 from lmprep.tokenize.info import TokenizerInfo
 
 LLMC_SHARD_TOKENS = 10**8
+
+
+class TokensExport(TypedDict):
+    """What `export_shards` returns."""
+
+    format: str
+    tokens: int
+    files: dict[str, int]  # the bytes of each
 
 
 class TokensManifest(Manifest):
@@ -52,7 +61,7 @@ class TokensManifest(Manifest):
 
 
 @dataclass(frozen=True)
-class Output:
+class PlannedFiles:
     """Files to write, known by name before any is written."""
 
     paths: list[str]
@@ -60,8 +69,8 @@ class Output:
     write: Callable[[Path], list[FileRecord]]
 
 
-def _file(path: str, blocks: Iterator[bytes | memoryview], tokens: int = 0) -> Output:
-    return Output([path], tokens, lambda folder: [write_blocks(folder, path, blocks)])
+def _file(path: str, blocks: Iterator[bytes | memoryview], tokens: int = 0) -> PlannedFiles:
+    return PlannedFiles([path], tokens, lambda folder: [write_blocks(folder, path, blocks)])
 
 
 def _ids(
@@ -75,12 +84,12 @@ def _unsigned(shards: Shards) -> str:
     return "uint16" if shards.vocab_size <= 1 << 16 else "uint32"
 
 
-def _joined(split: str, sequences: list[TokenSequence]) -> Output:
+def _joined(split: str, sequences: list[TokenSequence]) -> PlannedFiles:
     tokens = sum(sequence.tokens for sequence in sequences)
     return _file(f"{split}.bin", chain.from_iterable(map(_ids, sequences)), tokens)
 
 
-def _memmap(shards: Shards, split: str, sequences: list[TokenSequence]) -> Iterator[Output]:
+def _memmap(shards: Shards, split: str, sequences: list[TokenSequence]) -> Iterator[PlannedFiles]:
     spans = list(pairwise(accumulate((sequence.tokens for sequence in sequences), initial=0)))
     carried = tokenizer_files(shards.tokenizer_info)
     meta = {
@@ -96,7 +105,7 @@ def _memmap(shards: Shards, split: str, sequences: list[TokenSequence]) -> Itera
     yield _file(f"{split}.meta.json", iter([json.dumps(meta, indent=1).encode()]))
 
 
-def _nanogpt(shards: Shards, split: str, sequences: list[TokenSequence]) -> Iterator[Output]:
+def _nanogpt(shards: Shards, split: str, sequences: list[TokenSequence]) -> Iterator[PlannedFiles]:
     if _unsigned(shards) != "uint16":
         raise LmprepError(
             f"nanogpt files hold 16-bit ids (uint16), and {shards.folder} has a vocabulary of "
@@ -109,7 +118,7 @@ def _nanogpt(shards: Shards, split: str, sequences: list[TokenSequence]) -> Iter
             warn(f"{shards.folder} has no held-out split, and nanoGPT needs a val.bin")
 
 
-def _llmc(shards: Shards, split: str, sequences: list[TokenSequence]) -> Iterator[Output]:
+def _llmc(shards: Shards, split: str, sequences: list[TokenSequence]) -> Iterator[PlannedFiles]:
     if _unsigned(shards) != "uint16" and split == "train":
         warn("the ids need llm.c's 32-bit variant, which its C loader and modded-nanogpt refuse")
     for sequence in sequences:
@@ -123,7 +132,7 @@ def _llmc(shards: Shards, split: str, sequences: list[TokenSequence]) -> Iterato
             yield _file(path, chain([header.data], _ids(sequence, start, stop)), stop - start)
 
 
-def _megatron(shards: Shards, split: str, sequences: list[TokenSequence]) -> Iterator[Output]:
+def _megatron(shards: Shards, split: str, sequences: list[TokenSequence]) -> Iterator[PlannedFiles]:
     def index(sequence: TokenSequence) -> Iterator[bytes | memoryview]:
         yield from index_blocks(np.diff(sequence.document_bounds()), sequence.dtype.name)
 
@@ -134,12 +143,10 @@ def _megatron(shards: Shards, split: str, sequences: list[TokenSequence]) -> Ite
         yield _file(f"{prefix}.idx", index(sequence))
 
 
-def _pt_folder(sequence: TokenSequence, stride: int) -> Output:
+def _pt_folder(sequence: TokenSequence, stride: int) -> PlannedFiles:
     name = sequence.source, sequence.split
-    in_rows, step = (
-        tokens_in_rows(sequence.tokens, stride),
-        max(1, MAX_PT_TOKENS // stride) * stride,
-    )
+    in_rows = tokens_in_rows(sequence.tokens, stride)
+    step = max(1, MAX_PT_TOKENS // stride) * stride
     starts = {rows_path(*name, n): start for n, start in enumerate(range(0, in_rows, step))}
 
     def write(folder: Path) -> list[FileRecord]:
@@ -150,12 +157,12 @@ def _pt_folder(sequence: TokenSequence, stride: int) -> Output:
         tail = sequence.read(in_rows, sequence.tokens)
         return [*files, *write_ending(folder, *name, files, tail, stride)]
 
-    return Output(pt_claims(*name), sequence.tokens, write)
+    return PlannedFiles(pt_claims(*name), sequence.tokens, write)
 
 
 def _pt(
     shards: Shards, split: str, sequences: list[TokenSequence], seq_len: int | None = None
-) -> Iterator[Output]:
+) -> Iterator[PlannedFiles]:
     stride = seq_len or shards.manifest.settings.get("seq_len") or DEFAULT_SEQ_LEN
     for sequence in sequences:
         if sequence.tokens <= stride:
@@ -166,7 +173,7 @@ def _pt(
         yield _pt_folder(sequence, stride)
 
 
-FORMATS: dict[str, Callable[[Shards, str, list[TokenSequence]], Iterator[Output]]] = {
+FORMATS: dict[str, Callable[[Shards, str, list[TokenSequence]], Iterator[PlannedFiles]]] = {
     "memmap": _memmap,
     "pt": _pt,
     "nanogpt": _nanogpt,
@@ -190,7 +197,7 @@ def export_shards(
     *,
     format: Literal["memmap", "pt", "nanogpt", "llmc", "megatron"],
     seq_len: int | None = None,
-) -> dict[str, Any]:
+) -> TokensExport:
     """Write the tokens of a shards folder to `out` in another tool's format; return the files.
 
     `seq_len` is for "pt", whose rows hold `seq_len` + 1 tokens.
@@ -202,33 +209,34 @@ def export_shards(
     opened = Shards(shards)
     plan = partial(_pt, seq_len=seq_len) if format == "pt" else FORMATS[format]
     sequences = [opened.sequence(s.source, s.split) for s in opened.manifest.sequences]
-    outputs: list[Output] = []
+    to_write: list[PlannedFiles] = []
     for split in SPLITS:
         if of_split := [sequence for sequence in sequences if sequence.split == split]:
-            outputs += plan(opened, split, of_split)
-    # Unchecked, damaged tokens would get a sound hash in the export.
+            to_write += plan(opened, split, of_split)
+    # Unchecked, damaged tokens would get a valid hash in the export.
     if faults := file_faults(opened.folder, opened.manifest):
-        raise LmprepError(f"{faults[0]}; restore it, or make the shards again")
+        raise LmprepError(f"{faults[0]}; {RESTORE_SHARDS}")
 
     identities: dict[str, dict[str, str]] = {source: {} for source in opened.sources}
     for sequence in sequences:
         identities[sequence.source][sequence.split] = sequence.identity
     files = []
     with (
-        open_workspace(Path(out), "export", TokensManifest) as workspace,
-        progress("export", sum(output.tokens for output in outputs), "tokens") as advance,
+        open_output(Path(out), "export", TokensManifest) as output,
+        progress("export", sum(planned.tokens for planned in to_write), "tokens") as advance,
     ):
-        if any(workspace.owns(opened.folder / file.path) for file in opened.manifest.files):
+        if any(output.owns(opened.folder / file.path) for file in opened.manifest.files):
             raise LmprepError(f"{shards} reads its tokens from {out}; choose another output folder")
         tokenizer = opened.tokenizer() if opened.tokenizer_info else None
-        workspace.claim((path for output in outputs for path in output.paths), tokenizer)
-        for output in outputs:
-            written = output.write(workspace.folder)
+        paths = (path for planned in to_write for path in planned.paths)
+        claim_with_tokenizer(output, paths, tokenizer)
+        for planned in to_write:
+            written = planned.write(output.folder)
             files += [
                 FileRecord(path=file.path, size=file.size, hash=file.hash) for file in written
             ]
-            advance(output.tokens)
-        workspace.finish(
+            advance(planned.tokens)
+        output.finish(
             TokensManifest(
                 format=format,
                 vocab_size=opened.vocab_size,
@@ -240,6 +248,6 @@ def export_shards(
         )
     return {
         "format": format,
-        "tokens": sum(output.tokens for output in outputs),
+        "tokens": sum(planned.tokens for planned in to_write),
         "files": {file.path: file.size for file in files},
     }

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 from lmprep.errors import LmprepError
 from lmprep.progress import warn
 from lmprep.shards.formats.pt import INDEX_NAME
-from lmprep.shards.interchange.flat_files import llmc_header, strided_index
+from lmprep.shards.interchange.in_place_formats import llmc_header, strided_index
 from lmprep.storage.files import LOCK_NAME
 
 _SIDECARS = {".idx": ".bin", ".meta.json": ".bin", ".ds.index": ".ds", ".ds.metadata": ".ds"}

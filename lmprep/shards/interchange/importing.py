@@ -8,29 +8,35 @@ from typing import Any, Literal
 
 from lmprep.errors import LmprepError, suggest
 from lmprep.progress import note, warn
-from lmprep.shards.interchange import flat_files
-from lmprep.shards.interchange.adopting import Adopter, FlatRange, stem_of, stored_path
+from lmprep.shards.interchange import in_place_formats
+from lmprep.shards.interchange.adopting import Adopter, InPlaceSpan, stem_of, stored_path
 from lmprep.shards.interchange.exporting import TokensManifest
 from lmprep.shards.interchange.finding import Found, find_files
-from lmprep.shards.interchange.flat_files import DTYPES, FlatFile
-from lmprep.shards.manifest import SPLITS, TOKENIZER_FOLDER, ShardsManifest, SourceSplit
-from lmprep.shards.write.workspace import Workspace, open_workspace, work_folder
+from lmprep.shards.interchange.in_place_formats import DTYPES, InPlaceFile
+from lmprep.shards.manifest import (
+    SPLITS,
+    TOKENIZER_FOLDER,
+    ShardsManifest,
+    ShardsSummary,
+    SourceSplit,
+    SplitName,
+)
+from lmprep.shards.write.claiming import claim_with_tokenizer
 from lmprep.storage.files import StrPath
 from lmprep.storage.manifests import MANIFEST_NAME, folder_kind, no_manifest
+from lmprep.storage.output_folder import OutputFolder, open_output, work_folder
 from lmprep.tokenize.base import Tokenizer
 from lmprep.tokenize.loading import load_tokenizer, open_saved
 from lmprep.workers import task_runner
 
-Name = tuple[str, str]  # a source and a split
-
-_OPENERS: dict[str, Callable[[Path, str | None], FlatFile]] = {
-    "memmap": flat_files.open_memmap,
-    "nanogpt": flat_files.open_nanogpt,
-    "raw": flat_files.open_raw,
-    "npy": flat_files.open_npy,
-    "megatron": flat_files.open_megatron,
-    "llmc": flat_files.open_llmc,
-    "datatrove": flat_files.open_datatrove,
+_OPENERS: dict[str, Callable[[Path, str | None], InPlaceFile]] = {
+    "memmap": in_place_formats.open_memmap,
+    "nanogpt": in_place_formats.open_nanogpt,
+    "raw": in_place_formats.open_raw,
+    "npy": in_place_formats.open_npy,
+    "megatron": in_place_formats.open_megatron,
+    "llmc": in_place_formats.open_llmc,
+    "datatrove": in_place_formats.open_datatrove,
 }
 
 
@@ -46,7 +52,7 @@ def import_tokens(
     eod: str | None = None,
     eod_id: int | None = None,
     column: str | None = None,
-) -> dict[str, Any]:
+) -> ShardsSummary:
     """Describe the token files at `path` in the shards folder `out`; return what it then holds.
 
     Flat files are used in place; `.pt` and Parquet lists are converted. Every id is checked
@@ -79,14 +85,15 @@ def import_tokens(
         raise LmprepError(f"--eod-id {eod_id} is outside the vocabulary of {vocab_size}")
 
     with (
-        open_workspace(Path(out), "import", ShardsManifest) as workspace,
+        open_output(Path(out), "import", ShardsManifest) as output,
         task_runner(None, threads=True) as runner,
     ):
         names = {*flat, *lists}
-        kept = _kept(workspace, names, found, vocab_size, encoder)
-        stays = _overwrites_nothing(workspace.previous, names, encoder)
-        workspace.claim((stem_of(*name) for name in names), encoder, stays_finished=stays)
-        adopter = Adopter(workspace.folder, vocab_size, runner)
+        kept = _kept(output, names, found, vocab_size, encoder)
+        stays = _overwrites_nothing(output.previous, names, encoder)
+        stems = (stem_of(*name) for name in names)
+        claim_with_tokenizer(output, stems, encoder, stays_finished=stays)
+        adopter = Adopter(output.folder, vocab_size, runner)
         adopter.record_files(files)
         for (source, its_split), ranges in flat.items():
             adopter.use_in_place(source, its_split, ranges, eod_id)
@@ -94,8 +101,8 @@ def import_tokens(
             adopter.convert(source, its_split, its_files, column)
         if not adopter.sequences:
             raise LmprepError(f"{path} holds no tokens; check the path")
-        manifest = _merged(workspace.previous, kept, adopter, encoder)
-        workspace.finish(manifest)
+        manifest = _merged(output.previous, kept, adopter, encoder)
+        output.finish(manifest)
     return manifest.summary()
 
 
@@ -113,7 +120,7 @@ def _check_options(
 
 
 def _our_export(path: Path) -> TokensManifest | None:
-    """The manifest of a folder from `lmprep export`, once its files are found sound."""
+    """The manifest of a folder from `lmprep export`, once its files are checked."""
     if not path.is_dir():
         return None
     try:
@@ -128,18 +135,17 @@ def _our_export(path: Path) -> TokensManifest | None:
         return None
     manifest = TokensManifest.read(path)
     for file in manifest.stored_files():
-        if fault := file.fault(path):
-            raise LmprepError(f"{fault}; restore it, or export again")
+        file.check(path, "restore it, or export again")
     return manifest
 
 
 def _open_flat(
     found: list[Found], name: str | None, dtype: str | None
-) -> dict[Name, list[FlatRange]]:
-    ranges: dict[Name, list[FlatRange]] = defaultdict(list)
+) -> dict[SplitName, list[InPlaceSpan]]:
+    ranges: dict[SplitName, list[InPlaceSpan]] = defaultdict(list)
     for item in found:
         if item.format == "strided":
-            files = flat_files.open_strided(item.path, dtype)
+            files = in_place_formats.open_strided(item.path, dtype)
         else:
             files = [_OPENERS[item.format](item.path, dtype)] if item.format in _OPENERS else []
         for file in files:
@@ -155,8 +161,8 @@ def _open_flat(
     return ranges
 
 
-def _group_lists(found: list[Found], name: str | None) -> dict[Name, list[Found]]:
-    lists: dict[Name, list[Found]] = defaultdict(list)
+def _group_lists(found: list[Found], name: str | None) -> dict[SplitName, list[Found]]:
+    lists: dict[SplitName, list[Found]] = defaultdict(list)
     for item in found:
         if item.format in ("pt", "parquet"):
             lists[name or item.source, item.split].append(item)
@@ -164,7 +170,7 @@ def _group_lists(found: list[Found], name: str | None) -> dict[Name, list[Found]
 
 
 def _vocabulary(
-    given: int | None, tokenizer: Tokenizer | None, found: list[Found], files: list[FlatFile]
+    given: int | None, tokenizer: Tokenizer | None, found: list[Found], files: list[InPlaceFile]
 ) -> int:
     stated = {file.vocab_size for file in files if file.vocab_size}
     if tokenizer:
@@ -176,7 +182,7 @@ def _vocabulary(
         return size
     if given is None:
         pickles = {item.path.with_name("meta.pkl") for item in found}
-        sizes = (flat_files.pickled_vocab_size(path) for path in pickles if path.is_file())
+        sizes = (in_place_formats.pickled_vocab_size(path) for path in pickles if path.is_file())
         stated = stated or set(filter(None, sizes))
         if len(stated) != 1:
             raise LmprepError(
@@ -192,16 +198,16 @@ def _vocabulary(
 
 
 def _kept(
-    workspace: Workspace[ShardsManifest],
-    names: set[Name],
+    output: OutputFolder[ShardsManifest],
+    names: set[SplitName],
     found: list[Found],
     vocab_size: int,
     tokenizer: Tokenizer | None,
 ) -> list[SourceSplit]:
     """What stays of an earlier import: all that shares no name or file with this one."""
-    folder, previous = workspace.folder, workspace.previous
+    folder, previous = output.folder, output.previous
     for item in found:
-        if workspace.owns(item.path):
+        if output.owns(item.path):
             raise LmprepError(f"{item.path} belongs to {folder}; choose another output folder")
     paths = {stored_path(item.path, folder) for item in found}
     kept = []
@@ -234,7 +240,7 @@ def _check_intact(folder: Path, previous: ShardsManifest, kept: list[SourceSplit
 
 
 def _overwrites_nothing(
-    previous: ShardsManifest | None, names: set[Name], tokenizer: Tokenizer | None
+    previous: ShardsManifest | None, names: set[SplitName], tokenizer: Tokenizer | None
 ) -> bool:
     """If so, an earlier import stays usable even when this one fails."""
     if not previous or (tokenizer and previous.tokenizer not in (None, tokenizer.info)):

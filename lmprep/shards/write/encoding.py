@@ -1,27 +1,25 @@
 """The tasks of `shard`: each encodes a few corpus parts into shards, unless it already has."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from lmprep.errors import LmprepError
+import pyarrow as pa
+
 from lmprep.prep.corpus import Part, read_part
 from lmprep.shards.formats.origins import Origins
 from lmprep.shards.manifest import TOKENIZER_FOLDER, file_name, id_dtype
-from lmprep.shards.write.shard_files import Documents, Shard, write_shards
+from lmprep.shards.write.bin_shards import BinShard, EncodedDocuments, write_shards
 from lmprep.storage.files import hash_json, write_receipt
 from lmprep.storage.records import Record
 from lmprep.tokenize.base import Tokenizer
 from lmprep.tokenize.info import TokenizerInfo
 from lmprep.tokenize.loading import open_saved
+from lmprep.workers import Runner
 
-if TYPE_CHECKING:
-    import pyarrow as pa
+RESTORE_CORPUS = "restore it, or run `lmprep ingest` again"
 
 # A large corpus puts several parts in a task, so that its files and its manifest stay few.
 _GROUP_FROM_BYTES = 16 * 10**9
@@ -101,39 +99,19 @@ class Task:
     key: str
     stem: str
     parts: list[Part]
-    earlier: list[Shard]  # what the last finished manifest says that this task made
+    earlier: list[BinShard]  # what the last finished manifest says that this task made
 
     @property
     def text_bytes(self) -> int:
         return sum(part.text_bytes for part in self.parts)
 
 
-class Encoders(ThreadPoolExecutor):
-    """Threads that all local tasks share, so that every core has work until the last batch."""
-
-    def __init__(self, workers: int) -> None:
-        super().__init__(workers)
-        # Enough for a last task to fill the cores, and so few that freed buffers get used again.
-        self._ahead = min(workers + 1, 16)
-
-    def in_order(
-        self, encode: Callable[["pa.RecordBatch"], Documents], batches: Iterable["pa.RecordBatch"]
-    ) -> Iterator[Documents]:
-        pending: deque[Future[Documents]] = deque()
-        for batch in batches:
-            pending.append(self.submit(encode, batch))
-            if len(pending) >= self._ahead:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-
-
 class _Receipt(Record):
-    shards: list[Shard]
+    shards: list[BinShard]
 
 
-def _finished_shards(task: Task, receipt: Path) -> list[Shard]:
-    """What an earlier run made of this task, if all of it is still sound."""
+def _finished_shards(task: Task, receipt: Path) -> list[BinShard]:
+    """What an earlier run made of this task, if all of it is still intact."""
     shards = task.earlier
     with suppress(FileNotFoundError, ValueError):
         shards = _Receipt.from_json(receipt.read_bytes()).shards
@@ -147,23 +125,26 @@ def _worker_tokenizer(folder: Path, info_json: str) -> Tokenizer:
     return open_saved(folder, TokenizerInfo.from_json(info_json))
 
 
-def _encode(tokenizer: Tokenizer, bos: bool, batch: "pa.RecordBatch") -> Documents:
+def _encode(tokenizer: Tokenizer, bos: bool, batch: pa.RecordBatch) -> EncodedDocuments:
     ids, lengths = tokenizer.encode_documents(batch.column("text"), bos=bos)
-    return Documents(ids, lengths, Origins.from_arrow(batch.column("file"), batch.column("row")))
+    return EncodedDocuments(
+        ids, lengths, Origins.from_arrow(batch.column("file"), batch.column("row"))
+    )
 
 
-def _documents(task: Task, tokenizer: Tokenizer, encoders: Encoders | None) -> Iterator[Documents]:
+def _documents(
+    task: Task, tokenizer: Tokenizer, encoders: Runner | None
+) -> Iterator[EncodedDocuments]:
     encode = partial(_encode, tokenizer, task.job.bos)
     for part in task.parts:
-        if fault := part.file.fault(task.job.corpus):
-            raise LmprepError(f"{fault}; restore it, or run `lmprep ingest` again")
+        part.file.check(task.job.corpus, RESTORE_CORPUS)
         batches = read_part(task.job.corpus, part)
-        yield from encoders.in_order(encode, batches) if encoders else map(encode, batches)
+        yield from encoders.map(encode, batches) if encoders else map(encode, batches)
 
 
 def run_task(
-    task: Task, tokenizer: Tokenizer | None = None, encoders: Encoders | None = None
-) -> list[Shard]:
+    task: Task, tokenizer: Tokenizer | None = None, encoders: Runner | None = None
+) -> list[BinShard]:
     """A remote worker loads the tokenizer from the output folder, and encodes by itself."""
     job, receipt = task.job, task.job.work / f"{task.key}.json"
     if shards := _finished_shards(task, receipt):

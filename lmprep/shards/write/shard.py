@@ -9,36 +9,37 @@ from typing import Any, Literal, NamedTuple
 
 from lmprep.errors import LmprepError, suggest
 from lmprep.prep.corpus import CorpusManifest, Part
-from lmprep.progress import progress
 from lmprep.shards.formats.pt import DEFAULT_SEQ_LEN, MAX_PT_TOKENS, pt_claims
 from lmprep.shards.manifest import (
     SPLITS,
+    FileSpan,
     ShardsManifest,
+    ShardsSummary,
     SourceSegment,
     SourceSplit,
-    Span,
+    SplitName,
     TokenFile,
 )
+from lmprep.shards.write.bin_shards import DEFAULT_SHARD_TOKENS, BinShard
+from lmprep.shards.write.claiming import claim_with_tokenizer
 from lmprep.shards.write.encoding import (
-    Encoders,
+    RESTORE_CORPUS,
     Job,
     Task,
     group_parts,
     run_task,
     task_bytes,
 )
-from lmprep.shards.write.pt_files import pack, packed_start
-from lmprep.shards.write.shard_files import DEFAULT_SHARD_TOKENS, Shard
-from lmprep.shards.write.workspace import Workspace, open_workspace
+from lmprep.shards.write.pt_rows import finished_rows, write_pt_split
 from lmprep.storage.files import StrPath, hash_json
 from lmprep.storage.manifests import FileRecord
+from lmprep.storage.output_folder import OutputFolder, open_output
 from lmprep.tokenize.base import Tokenizer
 from lmprep.tokenize.loading import load_tokenizer
 from lmprep.units import parse_count
-from lmprep.workers import Engine, Runner, task_runner
+from lmprep.workers import Engine, Runner, task_runner, thread_runner
 
-Name = tuple[str, str]  # a source and a split
-Tasks = dict[Name, list[Task]]
+Tasks = dict[SplitName, list[Task]]
 
 
 class Written(NamedTuple):
@@ -59,7 +60,7 @@ def shard(
     eod: str | None = None,
     workers: int | None = None,
     engine: Engine = "local",
-) -> dict[str, Any]:
+) -> ShardsSummary:
     """Encode a corpus into token shards in `out`; return tokens and documents per source.
 
     `tokenizer` is a folder from `train_tokenizer`, a SentencePiece `.model`, a `tokenizer.json`,
@@ -72,16 +73,16 @@ def shard(
         raise LmprepError(f"{tokenizer} has no beginning-of-text token; leave out --bos")
 
     with (
-        open_workspace(Path(out), "shard", ShardsManifest) as workspace,
+        open_output(Path(out), "shard", ShardsManifest) as output,
         task_runner(workers, engine, threads=True) as runner,
     ):
-        folders = Path(corpus).resolve(), workspace.folder, workspace.work
+        folders = Path(corpus).resolve(), output.folder, output.work
         job = Job(*folders, encoder.info, bos, settings["shard_tokens"])
-        tasks = _plan(job, source.parts, settings, workspace.previous)
-        _claim(workspace, tasks, encoder, format)
+        tasks = _plan(job, source.parts, settings, output.previous)
+        _claim(output, tasks, encoder, format)
         encode = partial(_encode, runner=runner, local=encoder if engine == "local" else None)
         if format == "pt":
-            written = _write_pt(workspace, runner, tasks, encode, settings["seq_len"])
+            written = _write_pt(output, runner, tasks, encode, settings["seq_len"])
         else:
             written = {
                 name: Written([s.file for s in shards], [s.segment for s in shards], [])
@@ -97,7 +98,7 @@ def shard(
             files=[file for split in written.values() for file in split.files],
             other_files=[file for split in written.values() for file in split.other_files],
         )
-        workspace.finish(manifest)
+        output.finish(manifest)
     return manifest.summary()
 
 
@@ -126,17 +127,16 @@ def _open_corpus(folder: Path) -> CorpusManifest:
     if not corpus.parts:
         raise LmprepError(f"{folder} holds no documents; see what `lmprep ingest` dropped")
     for part in corpus.parts:  # contents are hashed by the tasks that read them
-        if fault := part.file.fault(folder, contents=False):
-            raise LmprepError(f"{fault}; restore it, or run `lmprep ingest` again")
+        part.file.check(folder, RESTORE_CORPUS, contents=False)
     return corpus
 
 
 def _earlier_work(
     previous: ShardsManifest,
-) -> tuple[dict[str, str | None], dict[str | None, list[Shard]]]:
+) -> tuple[dict[str, str | None], dict[str | None, list[BinShard]]]:
     """The key of each earlier task by its stem, and its `bin` shards by its key."""
     keys: dict[str, str | None] = {}
-    shards: dict[str | None, list[Shard]] = defaultdict(list)
+    shards: dict[str | None, list[BinShard]] = defaultdict(list)
     files = {file.path: file for file in previous.files}
     for sequence in previous.sequences:
         for number, segment in enumerate(sequence.segments):
@@ -144,7 +144,7 @@ def _earlier_work(
             keys[segment.index.path.rpartition("-")[0]] = segment.made_from
             if previous.format == "bin":
                 file = files[sequence.spans[number].file]
-                shards[segment.made_from].append(Shard(file=file, segment=segment))
+                shards[segment.made_from].append(BinShard(file=file, segment=segment))
     return keys, shards
 
 
@@ -152,7 +152,7 @@ def _plan(
     job: Job, parts: list[Part], settings: dict[str, Any], previous: ShardsManifest | None
 ) -> Tasks:
     finished, earlier = _earlier_work(previous) if previous else ({}, {})
-    by_name: dict[Name, list[Part]] = defaultdict(list)
+    by_name: dict[SplitName, list[Part]] = defaultdict(list)
     for part in parts:
         by_name[part.source, part.split].append(part)
     key = hash_json([settings, job.tokenizer.hash, job.tokenizer.bos_id if job.bos else None])
@@ -167,57 +167,60 @@ def _plan(
 
 
 def _claim(
-    workspace: Workspace[ShardsManifest], tasks: Tasks, tokenizer: Tokenizer, format: str
+    output: OutputFolder[ShardsManifest], tasks: Tasks, tokenizer: Tokenizer, format: str
 ) -> None:
     names = [task.stem for split in tasks.values() for task in split]
     if format == "pt":
         names += [path for name in tasks for path in pt_claims(*name)]
-    sequences = workspace.previous.sequences if workspace.previous else []
+    sequences = output.previous.sequences if output.previous else []
     before = {segment.made_from for sequence in sequences for segment in sequence.segments}
     unchanged = before == {task.key for split in tasks.values() for task in split}
-    workspace.claim(names, tokenizer, stays_finished=unchanged)
+    claim_with_tokenizer(output, names, tokenizer, stays_finished=unchanged)
 
 
 def _write_pt(
-    workspace: Workspace[ShardsManifest],
+    output: OutputFolder[ShardsManifest],
     runner: Runner,
     tasks: Tasks,
-    encode: Callable[[Tasks], dict[Name, list[Shard]]],
+    encode: Callable[[Tasks], dict[SplitName, list[BinShard]]],
     stride: int,
-) -> dict[Name, Written]:
-    """Encode to `bin` what is not yet in rows, and pack it. `finish` deletes the `bin` files."""
+) -> dict[SplitName, Written]:
+    """What is not yet in rows goes by way of `bin` files, which `finish` deletes."""
     starts = {
-        name: packed_start(workspace, name, [task.key for task in split], stride)
+        name: finished_rows(output, name, [task.key for task in split], stride)
         for name, split in tasks.items()
     }
     written = {}
     for name, shards in encode({n: tasks[n][starts[n].tasks :] for n in tasks}).items():
-        files, index = pack(workspace.folder, runner, name, starts[name], shards, stride)
+        files, index = write_pt_split(output.folder, runner, name, starts[name], shards, stride)
         written[name] = Written(files, starts[name].segments + [s.segment for s in shards], [index])
     return written
 
 
 def _sequences(
-    corpus: CorpusManifest, tasks: Tasks, written: dict[Name, Written]
+    corpus: CorpusManifest, tasks: Tasks, written: dict[SplitName, Written]
 ) -> Iterator[SourceSplit]:
     places = {part.file.path: n for n, group in enumerate(corpus.groups) for part in group.parts}
     for name, (files, segments, _) in written.items():
         arrivals = {task.key: places[task.parts[0].file.path] for task in tasks[name]}
         segments = [s.changed(arrival=arrivals[s.made_from or ""]) for s in segments]
-        yield SourceSplit.of(*name, [Span(file.path, 0, file.tokens) for file in files], segments)
+        yield SourceSplit.of(
+            *name, [FileSpan(file.path, 0, file.tokens) for file in files], segments
+        )
 
 
-def _encode(tasks: Tasks, runner: Runner, local: Tokenizer | None) -> dict[Name, list[Shard]]:
+def _encode(
+    tasks: Tasks, runner: Runner, local: Tokenizer | None
+) -> dict[SplitName, list[BinShard]]:
     largest_first = sorted(
         (task for split in tasks.values() for task in split), key=lambda task: -task.text_bytes
     )
-    made = {}
-    with (
-        Encoders(runner.workers) if local and runner.workers > 1 else nullcontext() as encoders,
-        progress("shard", sum(task.text_bytes for task in largest_first), "bytes") as advance,
-    ):
-        results = runner.map(partial(run_task, tokenizer=local, encoders=encoders), largest_first)
-        for task, shards in zip(largest_first, results, strict=True):
-            made[task.key] = shards
-            advance(task.text_bytes)
+    # Local tasks hand their batches to shared threads, so that every core has work to the end.
+    # Enough batches wait for a last task to fill the cores, and so few that memory stays small.
+    ahead = min(runner.workers + 1, 16)
+    shared = local and runner.workers > 1
+    with thread_runner(runner.workers, ahead) if shared else nullcontext() as encoders:
+        run = partial(run_task, tokenizer=local, encoders=encoders)
+        results = runner.map_with_progress(run, largest_first, "shard", lambda t: t.text_bytes)
+    made = {task.key: shards for task, shards in zip(largest_first, results, strict=True)}
     return {name: [s for task in split for s in made[task.key]] for name, split in tasks.items()}

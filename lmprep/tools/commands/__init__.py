@@ -1,4 +1,4 @@
 """The commands. Each parses its flags, makes one library call and prints the result.
 
-A module here imports its stage inside the command, so that `--help` starts at once.
+They call `lmprep.NAME`, which loads its stage on first use, so `--help` does not wait for torch.
 """

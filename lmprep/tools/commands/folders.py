@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+import lmprep
 from lmprep.progress import printable
 from lmprep.tools.output import PATH, json_option, print_json, print_next_after
 
@@ -29,9 +30,7 @@ def cat_command(folder: Path, limit: int | None, **options: Any) -> None:
     Example:
       lmprep cat corpus --source web --limit 3
     """
-    from lmprep.tools.folders import documents
-
-    for document in islice(documents(folder, **options), limit):
+    for document in islice(lmprep.documents(folder, **options), limit):
         line = json.dumps(document, ensure_ascii=False)
         line = _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", line)
         sys.stdout.buffer.write(line.encode() + b"\n")
@@ -50,11 +49,9 @@ def verify_command(folder: Path, as_json: bool) -> None:
     Example:
       lmprep verify shards
     """
-    from lmprep.tools.folders import verify
-
-    result = verify(folder)
+    result = lmprep.verify(folder)
     if as_json:
         print_json(result)
     else:
-        click.echo(printable(f"{folder}: a sound {result['kind']} folder"))
+        click.echo(printable(f"{folder}: an intact {result['kind']} folder"))
     print_next_after(result["kind"], folder)

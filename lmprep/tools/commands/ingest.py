@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+import lmprep
 from lmprep.tools.output import (
     PATH,
     engine_option,
@@ -35,7 +36,7 @@ def _unescape(context: click.Context, parameter: click.Parameter, text: str | No
     "--text-field",
     multiple=True,
     metavar="[SOURCE=]FIELD",
-    help="The field with the text; a,b joins two, a.b is nested.  [default: found unasked]",
+    help="The field with the text; a,b joins two, a.b is nested.  [default: detected]",
 )
 @_choice("--text-mode", ["file", "line", "separator"], "What makes a document in a text file.")
 @click.option(
@@ -81,9 +82,7 @@ def ingest_command(inputs: tuple[str, ...], out: Path, as_json: bool, **options:
     Example:
       lmprep ingest web=crawl/ books='books/*.txt' -o corpus --dedup exact
     """
-    from lmprep.prep.ingest import ingest
-
-    result = ingest(inputs, out, **options)
+    result = lmprep.ingest(inputs, out, **options)
     if as_json:
         print_json(result)
     else:

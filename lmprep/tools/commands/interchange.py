@@ -1,10 +1,13 @@
 """`lmprep import` and `lmprep export`."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import click
 
+import lmprep
+from lmprep.tools.commands.shard import print_sources
 from lmprep.tools.output import PATH, json_option, print_json, print_next, print_table
 
 _TOKEN_FORMATS = ("memmap", "pt", "nanogpt", "llmc", "megatron")
@@ -35,10 +38,7 @@ def import_command(path: Path, out: Path, as_json: bool, **options: Any) -> None
     Example:
       lmprep import train.bin -o shards --dtype uint16 --vocab-size 50257
     """
-    from lmprep.shards.interchange.importing import import_tokens
-    from lmprep.tools.commands.shard import print_sources
-
-    result = import_tokens(path, out, **options)
+    result = lmprep.import_tokens(path, out, **options)
     (print_json if as_json else print_sources)(result)
     print_next("init", out, "-o", "recipe.toml")
 
@@ -72,20 +72,21 @@ def export_command(
     if format in _MODEL_FORMATS:
         if seq_len is not None:
             raise click.UsageError("--seq-len is only for --format pt")
-        from lmprep.train.export.exporting import export_model
-
-        result = export_model(folder, out, format=format, push=push)
+        model = lmprep.export_model(folder, out, format=format, push=push)
+        _print_export(model, out, as_json)
+        if model["url"] and not as_json:
+            click.echo(f"Uploaded to {model['url']}")
     else:
         if push is not None:
             raise click.UsageError("--push is only for a run: --format safetensors or hf")
-        from lmprep.shards.interchange.exporting import export_shards
+        tokens = lmprep.export_shards(folder, out, format=format, seq_len=seq_len)
+        _print_export(tokens, out, as_json)
+    print_next("verify", out)
 
-        result = export_shards(folder, out, format=format, seq_len=seq_len)
+
+def _print_export(result: Mapping[str, Any], out: Path, as_json: bool) -> None:
     if as_json:
         print_json(result)
     else:
         files = ([name, (out / name).stat().st_size] for name in result["files"])
-        print_table(["file", "bytes"], files, f"Wrote {out} ({format})")
-    if result.get("url") and not as_json:
-        click.echo(f"Uploaded to {result['url']}")
-    print_next("verify", out)
+        print_table(["file", "bytes"], files, f"Wrote {out} ({result['format']})")

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import click
 
+import lmprep
 from lmprep.progress import printable
 from lmprep.tools.output import PATH, json_option, print_json, print_next_after
 
@@ -21,9 +22,7 @@ def report_command(path: Path, out: Path, as_json: bool) -> None:
     Example:
       lmprep report run -o report.html
     """
-    from lmprep.tools.report.page import report
-
-    result = report(path, out)
+    result = lmprep.report(path, out)
     if as_json:
         print_json(result)
     else:

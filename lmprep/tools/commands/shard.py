@@ -5,6 +5,8 @@ from typing import Any
 
 import click
 
+import lmprep
+from lmprep.shards.manifest import ShardsSummary, SplitSummary
 from lmprep.tools.output import (
     PATH,
     engine_option,
@@ -16,10 +18,10 @@ from lmprep.tools.output import (
 )
 
 
-def print_sources(result: dict[str, Any]) -> None:
-    """The table of what a shards folder, or an export, holds."""
+def print_sources(result: ShardsSummary) -> None:
+    """The table of what a shards folder holds."""
 
-    def cells(split: dict[str, Any] | None) -> list[object]:
+    def cells(split: SplitSummary | None) -> list[object]:
         if split is None:
             return [0, 0]
         return [split["tokens"], "unknown" if split["documents"] is None else split["documents"]]
@@ -73,8 +75,6 @@ def shard_command(corpus: Path, out: Path, as_json: bool, **options: Any) -> Non
     Example:
       lmprep shard corpus --tokenizer tokenizer -o shards
     """
-    from lmprep.shards.write.shard import shard
-
-    result = shard(corpus, out, **options)
+    result = lmprep.shard(corpus, out, **options)
     (print_json if as_json else print_sources)(result)
     print_next("init", out, "-o", "recipe.toml")

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+import lmprep
 from lmprep.tools.output import PATH, json_option, print_json, print_next, print_table
 
 
@@ -31,9 +32,7 @@ def tokenize_command(corpus: Path, out: Path, as_json: bool, **options: Any) -> 
     Example:
       lmprep tokenize corpus -o tokenizer --vocab-size 32000
     """
-    from lmprep.tokenize.training import train_tokenizer
-
-    result = train_tokenizer(corpus, out, **options)
+    result = lmprep.train_tokenizer(corpus, out, **options)
     if as_json:
         print_json(result)
     else:

@@ -1,11 +1,11 @@
 """Choose what a report shows, and write it."""
 
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from lmprep.errors import LmprepError
 from lmprep.storage.files import StrPath, write_atomic
-from lmprep.tools.folders import kind_of
+from lmprep.tools.inspection import kind_of
 from lmprep.tools.report import markup
 from lmprep.tools.report.data import corpus_body, shards_body
 from lmprep.tools.report.runs import plan_body, run_body
@@ -13,16 +13,18 @@ from lmprep.tools.report.runs import plan_body, run_body
 _BODIES = {"run": run_body, "recipe": plan_body, "corpus": corpus_body, "shards": shards_body}
 
 
+class WrittenReport(TypedDict):
+    kind: str  # of what it is about
+    report: str  # its path
+
+
 def _is_report(path: Path) -> bool:
     with path.open("rb") as file:
         return markup.GENERATOR.encode() in file.read(1000)
 
 
-def report(path: StrPath, out: StrPath) -> dict[str, Any]:
-    """Write one self-contained HTML page about a run, a recipe, a corpus or shards.
-
-    Returns `{"kind", "report"}`.
-    """
+def report(path: StrPath, out: StrPath) -> WrittenReport:
+    """Write one self-contained HTML page about a run, a recipe, a corpus or shards."""
     path, out = Path(path), Path(out)
     kind = "recipe" if path.is_file() else kind_of(path)
     if kind not in _BODIES:

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from lmprep.errors import LmprepError, suggest
-from lmprep.shards.flat import CHUNK_TOKENS
+from lmprep.shards.flat_tokens import CHUNK_TOKENS
 
 _USUAL_COLUMNS = ("tokenized", "input_ids")
 _PT_SHAPES = "a 2-D integer tensor, a 1-D one, or a list of integer sequences"
@@ -65,9 +67,7 @@ def pt_rows(path: Path) -> Iterator[Rows]:
         yield Rows(rows.ravel(), np.full(len(rows), table.shape[1]))
 
 
-def _token_column(path: Path, schema: Any, column: str | None) -> str:
-    import pyarrow as pa
-
+def _token_column(path: Path, schema: pa.Schema, column: str | None) -> str:
     lists = [
         field.name
         for field in schema
@@ -88,9 +88,6 @@ def _token_column(path: Path, schema: Any, column: str | None) -> str:
 
 
 def parquet_rows(path: Path, column: str | None) -> Iterator[Rows]:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
     try:
         with pq.ParquetFile(path, pre_buffer=False, page_checksum_verification=True) as file:
             name = _token_column(path, file.schema_arrow, column)
@@ -101,7 +98,7 @@ def parquet_rows(path: Path, column: str | None) -> Iterator[Rows]:
                 if ids.null_count:
                     place = ids.is_null().index(True).as_py()
                     row = first + int(lengths.cumsum().searchsorted(place, "right"))
-                    raise LmprepError(f"row {row} of {path} has a null among its ids; mend it")
+                    raise LmprepError(f"row {row} of {path} has a null among its ids; correct it")
                 yield Rows(ids.to_numpy(), lengths.astype(np.int64), lists.null_count)
                 first += len(lists)
     except (pa.ArrowException, OSError) as error:

@@ -18,22 +18,22 @@ MAX_SHARD_DOCUMENTS = 2_000_000  # a shard's index and origins are held until it
 
 
 @dataclass(frozen=True)
-class Documents:
+class EncodedDocuments:
     """Whole documents, back to back."""
 
     ids: np.ndarray
     lengths: np.ndarray
     origins: Origins
 
-    def split(self, count: int) -> tuple["Documents", "Documents"]:
+    def split(self, count: int) -> tuple["EncodedDocuments", "EncodedDocuments"]:
         tokens = self.lengths[:count].sum()
         return (
-            Documents(self.ids[:tokens], self.lengths[:count], self.origins[:count]),
-            Documents(self.ids[tokens:], self.lengths[count:], self.origins[count:]),
+            EncodedDocuments(self.ids[:tokens], self.lengths[:count], self.origins[:count]),
+            EncodedDocuments(self.ids[tokens:], self.lengths[count:], self.origins[count:]),
         )
 
 
-class Shard(Record):
+class BinShard(Record):
     file: TokenFile
     segment: SourceSegment
 
@@ -41,7 +41,7 @@ class Shard(Record):
 class _Series:
     """Hands out documents a shard at a time. `_next` is None when there are no more."""
 
-    def __init__(self, batches: Iterable[Documents], shard_tokens: int) -> None:
+    def __init__(self, batches: Iterable[EncodedDocuments], shard_tokens: int) -> None:
         self._batches = (batch for batch in batches if len(batch.lengths))
         self._next = next(self._batches, None)
         self._shard_tokens = shard_tokens
@@ -49,7 +49,7 @@ class _Series:
     def __bool__(self) -> bool:
         return self._next is not None
 
-    def one_shard(self) -> Iterator[Documents]:
+    def one_shard(self) -> Iterator[EncodedDocuments]:
         tokens = documents = 0
         while self._next is not None:
             ends = self._next.lengths.cumsum()
@@ -65,8 +65,8 @@ class _Series:
 
 
 def _write_shard(
-    folder: Path, name: str, batches: Iterator[Documents], dtype: str, made_from: str | None
-) -> Shard:
+    folder: Path, name: str, batches: Iterator[EncodedDocuments], dtype: str, made_from: str | None
+) -> BinShard:
     lengths, origins, digest = [], [], 0
 
     def ids() -> Iterator[memoryview]:
@@ -88,7 +88,7 @@ def _write_shard(
         origins=write_blocks(folder, f"{name}.origins", Origins.join(origins).blocks()),
         made_from=made_from,
     )
-    return Shard(
+    return BinShard(
         file=TokenFile(**file.plain(), dtype=dtype, tokens=segment.tokens), segment=segment
     )
 
@@ -96,14 +96,14 @@ def _write_shard(
 def write_shards(
     folder: Path,
     stem: str,
-    batches: Iterable[Documents],
+    batches: Iterable[EncodedDocuments],
     dtype: str,
     shard_tokens: int,
     made_from: str | None = None,
-) -> list[Shard]:
+) -> list[BinShard]:
     """Write STEM-00000.bin and so on. The bytes do not depend on where batches end."""
     series = _Series(batches, shard_tokens)
-    shards: list[Shard] = []
+    shards: list[BinShard] = []
     while series:
         name = f"{stem}-{len(shards):05}"
         shards.append(_write_shard(folder, name, series.one_shard(), dtype, made_from))

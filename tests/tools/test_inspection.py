@@ -31,11 +31,11 @@ def test_verify_names_any_flipped_cut_or_missing_file(project, command, tmp_path
     files = [path for path in folder.rglob("*") if path.is_file() and path.name != LOCK_NAME]
     assert len(files) > 1
     for path in files:
-        sound = path.read_bytes()
+        intact = path.read_bytes()
         for damage in DAMAGE:
             damage(path)
             assert str(path) in command("verify", folder, fails=True).stderr
-            path.write_bytes(sound)
+            path.write_bytes(intact)
     assert json.loads(command("verify", folder, "--json").stdout)["ok"]
 
 

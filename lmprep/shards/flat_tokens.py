@@ -13,36 +13,39 @@ from lmprep.shards.manifest import TokenFile
 CHUNK_TOKENS = 1 << 22
 
 
-class Piece(NamedTuple):
+class ReaderSpan(NamedTuple):
+    """A `FileSpan` whose file is ready to read."""
+
     reader: TokenFileReader
     start: int
     stop: int
 
 
 class FlatTokens:
-    """Pieces of token files laid end to end. Ids come back as `dtype`."""
+    """Spans of token files laid end to end. Ids come back as `dtype`."""
 
-    def __init__(self, pieces: Sequence[Piece], dtype: str) -> None:
+    def __init__(self, spans: Sequence[ReaderSpan], dtype: str) -> None:
         self.dtype = np.dtype(dtype)
-        self._pieces = pieces
-        self._bounds = np.cumsum([0, *(stop - start for _, start, stop in pieces)])
+        self._spans = spans
+        self._bounds = np.cumsum([0, *(stop - start for _, start, stop in spans)])
         self.tokens = int(self._bounds[-1])
-        self._shifts = np.array([piece.start for piece in pieces], np.int64) - self._bounds[:-1]
+        self._shifts = np.array([span.start for span in spans], np.int64) - self._bounds[:-1]
         numbers: dict[TokenFileReader, int] = {}
-        self._files = np.array([numbers.setdefault(p.reader, len(numbers)) for p in pieces])
+        self._files = np.array([numbers.setdefault(s.reader, len(numbers)) for s in spans])
         self._readers = list(numbers)
 
     @staticmethod
     def of_files(folder: Path, files: Sequence[TokenFile], dtype: str) -> "FlatTokens":
-        return FlatTokens([Piece(TokenFileReader(folder, f), 0, f.tokens) for f in files], dtype)
+        spans = [ReaderSpan(TokenFileReader(folder, file), 0, file.tokens) for file in files]
+        return FlatTokens(spans, dtype)
 
-    def locate(self, start: int, stop: int) -> Iterator[Piece]:
-        """The pieces of files that hold tokens `start` up to `stop`."""
+    def locate(self, start: int, stop: int) -> Iterator[ReaderSpan]:
+        """The spans of files that hold tokens `start` up to `stop`."""
         self._check_range(start, stop)
         while start < stop:
             number = int(self._bounds.searchsorted(start, "right")) - 1
             end, shift = min(stop, int(self._bounds[number + 1])), int(self._shifts[number])
-            yield Piece(self._pieces[number].reader, start + shift, end + shift)
+            yield ReaderSpan(self._spans[number].reader, start + shift, end + shift)
             start = end
 
     def read(self, start: int, stop: int) -> np.ndarray:
@@ -63,14 +66,14 @@ class FlatTokens:
         if not len(starts) or not length:
             return np.empty((len(starts), length), self.dtype)
         self._check_range(int(starts.min()), int(starts.max()) + length)
-        if len(self._pieces) == 1:
+        if len(self._spans) == 1:
             found = self._readers[0].gather(starts + self._shifts[0], length)
             return found.astype(self.dtype, copy=False)
 
         windows = np.empty((len(starts), length), self.dtype)
-        pieces = self._bounds.searchsorted(starts, "right") - 1
-        places = starts + self._shifts[pieces]
-        files = np.where(starts + length <= self._bounds[pieces + 1], self._files[pieces], -1)
+        spans = self._bounds.searchsorted(starts, "right") - 1
+        places = starts + self._shifts[spans]
+        files = np.where(starts + length <= self._bounds[spans + 1], self._files[spans], -1)
         order = files.argsort()
         files = files[order]
         edges = (files[1:] != files[:-1]).nonzero()[0] + 1
@@ -78,7 +81,7 @@ class FlatTokens:
             rows = order[first:last]
             if files[first] >= 0:
                 windows[rows] = self._readers[files[first]].gather(places[rows], length)
-            else:  # the rare windows that cross from one piece into the next
+            else:  # the rare windows that cross from one span into the next
                 windows[rows] = [self.read(at, at + length) for at in starts[rows].tolist()]
         return windows
 

@@ -1,23 +1,33 @@
 """Check or read any folder that lmprep made, whatever its kind."""
 
-import importlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal, TypedDict, cast
 
+from lmprep.curriculum.accounting.run_folder import CheckpointManifest, StoredRun
 from lmprep.errors import LmprepError, listed
+from lmprep.prep.corpus import CorpusManifest
+from lmprep.prep.corpus import iter_documents as corpus_documents
+from lmprep.shards.documents import Document
+from lmprep.shards.documents import iter_documents as shards_documents
+from lmprep.shards.interchange.exporting import TokensManifest
 from lmprep.shards.verify import file_faults, verify_shards
 from lmprep.storage.files import StrPath
-from lmprep.storage.manifests import MANIFEST_NAME, folder_kind, no_manifest
+from lmprep.storage.manifests import MANIFEST_NAME, Manifest, folder_kind, no_manifest
+from lmprep.tokenize.manifest import TokenizerManifest
 
-# The kinds that are checked by their files' hashes alone. Only the one needed is imported.
-_MANIFESTS = {
-    "corpus": ("lmprep.prep.corpus", "CorpusManifest"),
-    "tokenizer": ("lmprep.tokenize.manifest", "TokenizerManifest"),
-    "tokens": ("lmprep.shards.interchange.exporting", "TokensManifest"),
-    "checkpoint": ("lmprep.curriculum.accounting.run_folder", "CheckpointManifest"),
-    "model": ("lmprep.train.export.exporting", "ExportManifest"),
+# The kinds that are checked by their files' hashes alone.
+_MANIFESTS: dict[str, type[Manifest]] = {
+    "corpus": CorpusManifest,
+    "tokenizer": TokenizerManifest,
+    "tokens": TokensManifest,
+    "checkpoint": CheckpointManifest,
 }
+
+
+class Verified(TypedDict):
+    kind: str
+    ok: Literal[True]
 
 
 def kind_of(folder: Path) -> str:
@@ -30,16 +40,17 @@ def _faults(folder: Path, kind: str) -> list[str]:
     if kind == "shards":
         return verify_shards(folder)
     if kind == "run":
-        from lmprep.curriculum.accounting.run_folder import StoredRun
-
         return StoredRun(folder).faults()
+    if kind == "model":
+        from lmprep.train.export.exporting import ExportManifest
+
+        return file_faults(folder, ExportManifest.read(folder))
     if kind not in _MANIFESTS:
         return [f"{folder / MANIFEST_NAME} is of the unknown kind {kind!r}: damaged, or too new"]
-    module, name = _MANIFESTS[kind]
-    return file_faults(folder, getattr(importlib.import_module(module), name).read(folder))
+    return file_faults(folder, _MANIFESTS[kind].read(folder))
 
 
-def verify(folder: StrPath) -> dict[str, Any]:
+def verify(folder: StrPath) -> Verified:
     """Check every hash, size, index and id range of a folder that lmprep made.
 
     Returns `{"kind", "ok": True}`, or raises `LmprepError` naming each damaged file.
@@ -54,13 +65,11 @@ def verify(folder: StrPath) -> dict[str, Any]:
 
 def documents(
     folder: StrPath, *, source: str | None = None, split: Literal["train", "val"] | None = None
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[Document]:
     """The documents of a corpus or of shards, in stored order, as `lmprep cat` prints them."""
     kind = kind_of(Path(folder))
     if kind == "corpus":
-        from lmprep.prep.corpus import iter_documents
-    elif kind == "shards":
-        from lmprep.shards.documents import iter_documents
-    else:
-        raise LmprepError(f"{folder} is a {kind} folder; name a corpus or shards")
-    return iter_documents(folder, source, split)
+        return cast(Iterator[Document], corpus_documents(folder, source, split))
+    if kind == "shards":
+        return shards_documents(folder, source, split)
+    raise LmprepError(f"{folder} is a {kind} folder; name a corpus or shards")

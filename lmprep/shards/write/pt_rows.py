@@ -10,18 +10,18 @@ from pathlib import Path
 
 import numpy as np
 
-from lmprep.shards.flat import FlatTokens, Piece
+from lmprep.shards.flat_tokens import FlatTokens, ReaderSpan
 from lmprep.shards.formats.pt import rows_path, tokens_in_rows, write_ending, write_rows
 from lmprep.shards.formats.token_files import TokenFileReader
-from lmprep.shards.manifest import ShardsManifest, SourceSegment, TokenFile
-from lmprep.shards.write.shard_files import Shard
-from lmprep.shards.write.workspace import Workspace
+from lmprep.shards.manifest import ShardsManifest, SourceSegment, SplitName, TokenFile
+from lmprep.shards.write.bin_shards import BinShard
 from lmprep.storage.manifests import FileRecord
+from lmprep.storage.output_folder import OutputFolder
 from lmprep.workers import Runner
 
 
 @dataclass(frozen=True)
-class Packed:
+class FinishedRows:
     """The start of a split that is already in `pt` files."""
 
     tasks: int
@@ -30,22 +30,22 @@ class Packed:
     tail: np.ndarray  # the tokens of `segments` that are not in `files`
 
 
-def packed_start(
-    workspace: Workspace[ShardsManifest], name: tuple[str, str], keys: list[str], stride: int
-) -> Packed:
-    """The most tasks, from the first on, whose keys are unchanged and whose files are sound."""
-    nothing = Packed(0, [], [], np.empty(0, np.uint16))
-    previous, folder = workspace.previous, workspace.folder
+def finished_rows(
+    output: OutputFolder[ShardsManifest], name: SplitName, keys: list[str], stride: int
+) -> FinishedRows:
+    """The most tasks, from the first on, whose keys are unchanged and whose files are intact."""
+    nothing = FinishedRows(0, [], [], np.empty(0, np.uint16))
+    previous, folder = output.previous, output.folder
     stored = previous.find(*name) if previous else None
     if not previous or not stored:
         return nothing
     by_path = {file.path: file for file in previous.files}
-    sound: list[TokenFile] = []
+    intact: list[TokenFile] = []
     for span in stored.spans:
         if by_path[span.file].fault(folder):
             break
-        sound.append(by_path[span.file])
-    readable = FlatTokens.of_files(folder, sound, sound[0].dtype if sound else "uint16")
+        intact.append(by_path[span.file])
+    readable = FlatTokens.of_files(folder, intact, intact[0].dtype if intact else "uint16")
 
     segments: list[SourceSegment] = []
     tasks = tokens = 0
@@ -62,41 +62,41 @@ def packed_start(
     if not tasks:
         return nothing
     in_rows = tokens_in_rows(tokens, stride)
-    ends = accumulate(file.tokens for file in sound)
-    files = [file for file, end in zip(sound, ends, strict=True) if end <= in_rows]
-    return Packed(tasks, segments, files, readable.read(in_rows, tokens))
+    ends = accumulate(file.tokens for file in intact)
+    files = [file for file, end in zip(intact, ends, strict=True) if end <= in_rows]
+    return FinishedRows(tasks, segments, files, readable.read(in_rows, tokens))
 
 
 @dataclass(frozen=True)
-class _Rows:
+class _RowsTask:
     path: str
     before: np.ndarray  # the tail of everything before this shard
-    shard: Piece
+    shard: ReaderSpan
     stride: int
 
 
-def _write(rows: _Rows) -> TokenFile:
+def _write(rows: _RowsTask) -> TokenFile:
     reader, start, stop = rows.shard
     ids = np.concatenate([rows.before, reader.read(start, stop)], dtype=reader.file.dtype)
     return write_rows(reader.folder, rows.path, ids, rows.stride)
 
 
-def pack(
+def write_pt_split(
     folder: Path,
     runner: Runner,
-    name: tuple[str, str],
-    start: Packed,
-    shards: list[Shard],
+    name: SplitName,
+    start: FinishedRows,
+    shards: list[BinShard],
     stride: int,
 ) -> tuple[list[TokenFile], FileRecord]:
     """The split's token files, the tail last, and its `shard_index.json`."""
     tail = start.tail
-    todo: list[_Rows] = []
+    todo: list[_RowsTask] = []
     for shard in shards:
         reader, tokens = TokenFileReader(folder, shard.file), shard.file.tokens
         if in_rows := tokens_in_rows(len(tail) + tokens, stride):
             path = rows_path(*name, len(start.files) + len(todo))
-            todo.append(_Rows(path, tail, Piece(reader, 0, tokens), stride))
+            todo.append(_RowsTask(path, tail, ReaderSpan(reader, 0, tokens), stride))
             tail = reader.read(in_rows - len(tail), tokens).copy()
         else:
             tail = np.concatenate([tail, reader.read(0, tokens)], dtype=shard.file.dtype)

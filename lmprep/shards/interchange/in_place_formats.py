@@ -24,7 +24,7 @@ _LLMC_VOCABULARIES = {"uint16": 50_257, "uint32": 128_256}  # GPT-2's and Llama 
 
 
 @dataclass(frozen=True)
-class FlatFile:
+class InPlaceFile:
     path: Path
     dtype: str
     tokens: int
@@ -46,7 +46,7 @@ def _choose_dtype(path: Path, stated: str | None, given: str | None) -> str:
     return dtype
 
 
-def _expect_tokens(file: FlatFile, says: object, *, longer: bool = False) -> FlatFile:
+def _expect_tokens(file: InPlaceFile, says: object, *, longer: bool = False) -> InPlaceFile:
     expected = file.offset + file.tokens * np.dtype(file.dtype).itemsize
     size = file.path.stat().st_size
     if size < expected or (size > expected and not longer):
@@ -57,12 +57,12 @@ def _expect_tokens(file: FlatFile, says: object, *, longer: bool = False) -> Fla
     return file
 
 
-def open_raw(path: Path, dtype: str | None) -> FlatFile:
+def open_raw(path: Path, dtype: str | None) -> InPlaceFile:
     dtype = _choose_dtype(path, None, dtype)
     tokens, rest = divmod(path.stat().st_size, np.dtype(dtype).itemsize)
     if rest:
         raise LmprepError(f"{path} is not a whole number of {dtype} ids: it is cut, or not {dtype}")
-    file = FlatFile(path, dtype, tokens)
+    file = InPlaceFile(path, dtype, tokens)
     # Wide ids read as narrow ones are all in range, so the vocabulary check would pass them.
     start = np.fromfile(path, dtype, 1 << 16)
     if len(start) >= 256 and start[::2].max() > 15 and 0 <= start[1::2].max() <= 3:
@@ -73,11 +73,11 @@ def open_raw(path: Path, dtype: str | None) -> FlatFile:
     return file
 
 
-def open_nanogpt(path: Path, dtype: str | None) -> FlatFile:
+def open_nanogpt(path: Path, dtype: str | None) -> InPlaceFile:
     return open_raw(path, dtype or "uint16")  # nanoGPT itself reads no other type
 
 
-def open_npy(path: Path, dtype: str | None) -> FlatFile:
+def open_npy(path: Path, dtype: str | None) -> InPlaceFile:
     try:
         array = np.load(path, mmap_mode="r", allow_pickle=False)
     except ValueError as error:
@@ -87,7 +87,7 @@ def open_npy(path: Path, dtype: str | None) -> FlatFile:
             f"{path} holds a {array.ndim}-D array of {array.dtype}; "
             "save a 1-D array of little-endian integers"
         )
-    return FlatFile(path, _choose_dtype(path, array.dtype.name, dtype), len(array), array.offset)
+    return InPlaceFile(path, _choose_dtype(path, array.dtype.name, dtype), len(array), array.offset)
 
 
 def llmc_header(path: Path) -> tuple[str, int] | None:
@@ -100,18 +100,20 @@ def llmc_header(path: Path) -> tuple[str, int] | None:
     return (found[0], tokens) if found else None
 
 
-def open_llmc(path: Path, dtype: str | None) -> FlatFile:
+def open_llmc(path: Path, dtype: str | None) -> InPlaceFile:
     header = llmc_header(path)
     assert header
     dtype = _choose_dtype(path, header[0], dtype)
-    file = FlatFile(path, dtype, header[1], LLMC_HEADER_BYTES, vocab_size=_LLMC_VOCABULARIES[dtype])
+    file = InPlaceFile(
+        path, dtype, header[1], LLMC_HEADER_BYTES, vocab_size=_LLMC_VOCABULARIES[dtype]
+    )
     return _expect_tokens(file, "its header")
 
 
-def open_megatron(path: Path, dtype: str | None) -> FlatFile:
+def open_megatron(path: Path, dtype: str | None) -> InPlaceFile:
     index_path = path.with_suffix(".idx")
     index = read_index(index_path)
-    file = FlatFile(
+    file = InPlaceFile(
         path,
         _choose_dtype(path, index.dtype, dtype),
         int(index.document_bounds[-1]),
@@ -120,12 +122,12 @@ def open_megatron(path: Path, dtype: str | None) -> FlatFile:
     return _expect_tokens(file, index_path)
 
 
-def open_datatrove(path: Path, dtype: str | None) -> FlatFile:
+def open_datatrove(path: Path, dtype: str | None) -> InPlaceFile:
     metadata, index = Path(f"{path}.metadata"), Path(f"{path}.index")
     lines = metadata.read_text(errors="replace").splitlines() if metadata.is_file() else []
     width = lines[0].rpartition("|")[2] if lines else None
     dtype = _choose_dtype(path, {"2": "uint16", "4": "uint32"}.get(width or ""), dtype)
-    file = FlatFile(path, dtype, path.stat().st_size // np.dtype(dtype).itemsize)
+    file = InPlaceFile(path, dtype, path.stat().st_size // np.dtype(dtype).itemsize)
     if len(lines) > 1 and lines[1].isdecimal():
         file = replace(file, tokens=int(lines[1]))
     _expect_tokens(file, metadata if lines else "--dtype")
@@ -148,9 +150,9 @@ def _read_json(path: Path) -> dict[str, Any]:
     try:
         stored = json.loads(path.read_bytes())
     except ValueError as error:
-        raise LmprepError(f"{path} is not valid JSON ({error}); mend or restore it") from None
+        raise LmprepError(f"{path} is not valid JSON ({error}); correct or restore it") from None
     if not isinstance(stored, dict):
-        raise LmprepError(f"{path} does not hold a JSON object; mend or restore it")
+        raise LmprepError(f"{path} does not hold a JSON object; correct or restore it")
     return stored
 
 
@@ -158,7 +160,7 @@ def _is_count(value: object) -> bool:
     return type(value) is int and value >= 0
 
 
-def open_memmap(path: Path, dtype: str | None) -> FlatFile:
+def open_memmap(path: Path, dtype: str | None) -> InPlaceFile:
     meta_path = path.with_suffix(".meta.json")
     meta = _read_json(meta_path)
     stated = str(meta.get("dtype")).lower().removeprefix("np.")
@@ -166,7 +168,7 @@ def open_memmap(path: Path, dtype: str | None) -> FlatFile:
     total, vocab_size = meta.get("total_tokens"), meta.get("vocab_size")
     if not isinstance(total, int) or not _is_count(total):
         raise LmprepError(f"{meta_path} lacks a whole number `total_tokens`; add it")
-    file = FlatFile(path, dtype, total, vocab_size=vocab_size if _is_count(vocab_size) else None)
+    file = InPlaceFile(path, dtype, total, vocab_size=vocab_size if _is_count(vocab_size) else None)
     _expect_tokens(file, meta_path, longer=True)
     if np.fromfile(path, dtype, 1 << 16, offset=total * np.dtype(dtype).itemsize).any():
         warn(f"{path} holds more than zeros after its {total:,} total_tokens; that is left out")
@@ -178,7 +180,7 @@ def _source_spans(
 ) -> dict[str, list[tuple[int, int]]] | None:
     stats, listed = meta.get("source_stats") or {}, meta.get("source_spans")
     if not isinstance(stats, dict) or not all(map(_is_count, stats.values())):
-        raise LmprepError(f"`source_stats` in {path} must map names to token counts; mend it")
+        raise LmprepError(f"`source_stats` in {path} must map names to token counts; correct it")
     if not listed:
         return _spans_from_stats(path, stats, total) if stats else None
     try:
@@ -192,14 +194,14 @@ def _source_spans(
             if not (_is_count(start) and _is_count(stop) and start <= stop <= total):
                 raise LmprepError(
                     f"{path}: the span [{start}, {stop}] of {name!r} is not within the "
-                    f"{total:,} total_tokens; mend it"
+                    f"{total:,} total_tokens; correct it"
                 )
     ordered = sorted((*pair, name) for name, pairs in spans.items() for pair in pairs)
     ordered = [span for span in ordered if span[0] < span[1]]
     for (_, stop, name), (start, _, other) in pairwise(ordered):
         if start < stop:
             raise LmprepError(
-                f"{path}: spans of {name!r} and {other!r} overlap at token {start}; mend them"
+                f"{path}: spans of {name!r} and {other!r} overlap at token {start}; correct them"
             )
     for name, count in stats.items():
         if (held := sum(stop - start for start, stop in spans.get(name, []))) != count:
@@ -236,7 +238,7 @@ def strided_index(folder: Path) -> dict[str, Any] | None:
     return index if "stride" in index and index.get("tail") == TAIL_NAME else None
 
 
-def open_strided(path: Path, dtype: str | None) -> list[FlatFile]:
+def open_strided(path: Path, dtype: str | None) -> list[InPlaceFile]:
     """All the files that the index at `path` lists."""
     index = _read_json(path)
     dtype = _choose_dtype(path, index.get("dtype"), dtype)
@@ -248,7 +250,7 @@ def open_strided(path: Path, dtype: str | None) -> list[FlatFile]:
         for name, length in rows.items():
             with (path.parent / name).open("rb") as file:
                 offset = tensor_offset(file, length * (stride + 1) * np.dtype(dtype).itemsize)
-            files.append(FlatFile(path.parent / name, dtype, length * stride, offset, stride))
+            files.append(InPlaceFile(path.parent / name, dtype, length * stride, offset, stride))
     except (KeyError, TypeError, ValueError, zipfile.BadZipFile) as error:
         raise LmprepError(f"{path} and its folder disagree ({error}); export them again") from None
     return [*files, open_raw(path.with_name(TAIL_NAME), dtype)]
