@@ -15,6 +15,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from lmprep.train.run import Run
 
 from benchmarks.harness import argument_parser, in_turns, median_ratio, prepared_shards, report
 from lmprep.curriculum.planning.prepare import prepare
@@ -22,7 +23,6 @@ from lmprep.curriculum.stream import Batch, open_stream
 from lmprep.train.checkpoints import new_model
 from lmprep.train.devices.world import World
 from lmprep.train.optim.optimizers import Optimizers
-from lmprep.train.run import Run
 from lmprep.train.training import train_model
 
 WARM_UP_STEPS = 5

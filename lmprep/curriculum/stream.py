@@ -2,32 +2,32 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from lmprep.curriculum.accounting.ledger import ledger_at
+from lmprep.curriculum.accounting.ledger import Ledger, ledger_at
 from lmprep.curriculum.accounting.run_folder import StoredRun
-from lmprep.curriculum.order.addresses import (
-    Addresses,
-    addresses,
-    inputs_and_targets,
-    read_rows,
-    step_ranges,
-    step_rows,
-)
+from lmprep.curriculum.order.addresses import Addresses, addresses, step_ranges, step_rows
 from lmprep.curriculum.order.curriculum import Curriculum
+from lmprep.curriculum.order.rows import RowTokens, read_rows
 from lmprep.curriculum.planning.prepare import prepare
 from lmprep.errors import LmprepError
 from lmprep.progress import warn
 from lmprep.storage.files import StrPath
 
 
-class Batch(NamedTuple):
-    """One rank's rows of one step. A rank can have none."""
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """One rank's rows of one step. A rank can have none.
+
+    It unpacks into its first seven fields. Anything added after those is only an attribute, which
+    is why it is no named tuple: a `DataLoader` rebuilds those from their elements.
+    """
 
     input_ids: torch.Tensor  # int64 [rows, seq_len]; padding is 0
     target_ids: torch.Tensor  # int64 [rows, seq_len]; padding is -100
@@ -36,6 +36,22 @@ class Batch(NamedTuple):
     step: int  # from 1
     first_row: int  # of these rows, among those of all ranks
     first_sample: int  # the sample number of that row
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from (self.input_ids, self.target_ids, self.source_ids, self.resets)
+        yield from (self.step, self.first_row, self.first_sample)
+
+    def __len__(self) -> int:
+        return len(tuple(iter(self)))
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return tuple(self)[index]
+
+    def pin_memory(self) -> "Batch":
+        """What a `DataLoader` with `pin_memory=True` calls."""
+        return replace(
+            self, input_ids=self.input_ids.pin_memory(), target_ids=self.target_ids.pin_memory()
+        )
 
 
 class BatchStream(IterableDataset[Batch]):
@@ -62,7 +78,7 @@ class BatchStream(IterableDataset[Batch]):
     def __len__(self) -> int:
         return self.steps - self.start_step
 
-    def ledger(self, step: int | None = None) -> dict[str, Any]:
+    def ledger(self, step: int | None = None) -> Ledger:
         """What all ranks together have seen after `step` steps; by default, at the end."""
         return ledger_at(self.curriculum, self.steps if step is None else step)
 
@@ -75,11 +91,11 @@ class BatchStream(IterableDataset[Batch]):
         for piece, rows, tokens in self._read_ahead(steps):
             yield from self._batches(piece, rows, tokens, pinned)
 
-    def _read(self, steps: range) -> tuple[range, Addresses, np.ndarray]:
+    def _read(self, steps: range) -> tuple[range, Addresses, RowTokens]:
         rows = addresses(self.curriculum, steps, self.rank, self.world_size)
         return steps, rows, read_rows(self.curriculum, rows)
 
-    def _read_ahead(self, steps: range) -> Iterator[tuple[range, Addresses, np.ndarray]]:
+    def _read_ahead(self, steps: range) -> Iterator[tuple[range, Addresses, RowTokens]]:
         """A thread reads the next piece while this one is used, so the loop waits for no disk."""
         pieces = step_ranges(self.curriculum.plan, steps, self.world_size)
         if (first := next(pieces, None)) is None:
@@ -96,7 +112,7 @@ class BatchStream(IterableDataset[Batch]):
             reader.shutdown(wait=False, cancel_futures=True)
 
     def _batches(
-        self, steps: range, rows: Addresses, tokens: np.ndarray, pinned: bool
+        self, steps: range, rows: Addresses, tokens: RowTokens, pinned: bool
     ) -> Iterator[Batch]:
         plan = self.curriculum.plan
         sizes, first_samples = step_rows(plan, steps)
@@ -104,8 +120,7 @@ class BatchStream(IterableDataset[Batch]):
         for step, size, sample in zip(steps, sizes.tolist(), first_samples.tolist(), strict=True):
             first_row = self.rank * size // self.world_size
             start, stop = stop, stop + (self.rank + 1) * size // self.world_size - first_row
-            lengths = rows.length[start:stop] if plan.packing == "documents" else None
-            input_ids, target_ids = _tensors(tokens[start:stop], lengths, pinned)
+            input_ids, target_ids = _tensors(tokens, slice(start, stop), pinned)
             source_ids = torch.from_numpy(rows.source[start:stop].copy())
             resets = torch.from_numpy(np.full(stop - start, (step - 1) % plan.run_length == 0))
             yield Batch(
@@ -113,15 +128,13 @@ class BatchStream(IterableDataset[Batch]):
             )
 
 
-def _tensors(
-    tokens: np.ndarray, lengths: np.ndarray | None, pinned: bool
-) -> tuple[torch.Tensor, torch.Tensor]:
+def _tensors(tokens: RowTokens, rows: slice, pinned: bool) -> tuple[torch.Tensor, torch.Tensor]:
     if pinned:
-        shape = (2, len(tokens), tokens.shape[1] - 1)
+        shape = (2, *tokens.inputs[rows].shape)
         both = torch.empty(shape, dtype=torch.int64, device="cpu", pin_memory=True)
-        inputs_and_targets(tokens, lengths, out=both.numpy())
+        tokens.ids(rows, out=both.numpy())
         return both[0], both[1]
-    pair = inputs_and_targets(tokens, lengths)
+    pair = tokens.ids(rows)
     return torch.from_numpy(pair[0]), torch.from_numpy(pair[1])
 
 

@@ -3,12 +3,11 @@
 from typing import Any
 
 from lmprep.curriculum.accounting.balance import times_seen, token_balance
+from lmprep.curriculum.accounting.ledger import Ledger
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.errors import LmprepError
 from lmprep.progress import warn
 from lmprep.tools.tables import Table
-
-Ledger = dict[str, Any]
 
 _USUALLY_ZERO = ("too short", "cropped", "appended later")
 

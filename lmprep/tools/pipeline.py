@@ -12,6 +12,7 @@ from lmprep.shards.write.shard import shard
 from lmprep.storage.files import StrPath
 from lmprep.storage.manifests import folder_kind
 from lmprep.tokenize.training import train_tokenizer
+from lmprep.train.result import TrainResult
 from lmprep.units import format_count, parse_count
 
 
@@ -25,7 +26,7 @@ def run(
     max_tokens: int | str | None = None,
     overrides: Sequence[str] = (),
     **ingest_options: Any,
-) -> dict[str, Any]:
+) -> TrainResult:
     """From text to a model: makes `out`/{corpus,tokenizer,shards,recipe.toml,run}.
 
     Without `tokenizer`, one is trained. Other options are those of `init_recipe`, `train_model`

@@ -8,8 +8,8 @@ import torch
 import xxhash
 from torch import Tensor
 
+from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.curriculum.order.digest import rows_digest
-from lmprep.curriculum.recipe.settings import Recipe
 from lmprep.curriculum.stream import Batch
 from lmprep.models.base import IGNORE, Output
 from lmprep.train.devices.parallel import Parallel, local_part
@@ -62,17 +62,18 @@ class Learner:
         self,
         parallel: Parallel,
         optimizers: Optimizers,
-        recipe: Recipe,
+        curriculum: Curriculum,
         stop_requested: Callable[[], bool],
     ) -> None:
+        recipe, packing = curriculum.recipe, curriculum.packing
         self.parallel, self.optimizers = parallel, optimizers
         self.model, self.world = parallel.model, parallel.world
         self.seed, self.micro_batch_size = recipe.seed, recipe.train.micro_batch_size
-        packing, device = recipe.data.packing, self.world.device
-        self.carries_state = packing == "streams" and bool(self.model.initial_state(1, device))
+        device = self.world.device
+        self.carries_state = packing.CONTINUES and bool(self.model.initial_state(1, device))
         self.carry = Carry()
         # A compiled model would be compiled again for each length.
-        self._trims_padding = packing == "documents" and not recipe.train.compile
+        self._trims_padding = packing.PADS and not recipe.train.compile
         self.stop_requested = stop_requested
         self._parameters = list(self.model.parameters())
         self._gradients: list[Tensor] = []
@@ -147,7 +148,11 @@ class Learner:
         return sum(sums[1:], sums[0]), list(output.stats)
 
     def _length(self, targets: Tensor) -> int | None:
-        return int((targets != IGNORE).sum(1).max()) if self._trims_padding else None
+        """As far as the last target of any row."""
+        if not self._trims_padding:
+            return None
+        trained = (targets != IGNORE).any(0).nonzero()
+        return int(trained[-1]) + 1 if len(trained) else None
 
     def _learn(
         self, inputs: Tensor, targets: Tensor, state: list[Tensor], weight: float, last: bool

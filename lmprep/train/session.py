@@ -1,95 +1,292 @@
-"""One stretch of training: from a `Start` to the end of the plan, `--stop-after` or a signal."""
+"""One stretch of training: its counters, and all that the loop does besides learning."""
 
-from contextlib import ExitStack
+import math
+import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lmprep.curriculum.accounting.ledger import ledger_at
 from lmprep.curriculum.accounting.run_folder import (
+    EVENTS_NAME,
     CheckpointManifest,
+    HeldOutScores,
+    Progress,
     RunManifest,
-    StoredRun,
     checkpoint_path,
+    checkpoint_step,
+    read_log,
 )
-from lmprep.curriculum.order.curriculum import Curriculum
+from lmprep.curriculum.stream import Batch, BatchStream
 from lmprep.errors import LmprepError
 from lmprep.progress import note, warn
-from lmprep.train import assembly
-from lmprep.train.devices.memory import memory_advice
-from lmprep.train.devices.world import World
-from lmprep.train.loop import train
-from lmprep.train.monitor.reporting import open_reporter
-from lmprep.train.starting import Request, Start
-from lmprep.train.stopping import catching_signals
+from lmprep.storage.manifests import FileRecord
+from lmprep.train import checkpoints, rewinding
+from lmprep.train.evaluation.held_out_loss import evaluate_model
+from lmprep.train.guard import Apply, Guard, Rollback, Skip
+from lmprep.train.learner import Learner, Outcome, seed_torch
+from lmprep.train.learner_setup import parameter_count
+from lmprep.train.monitor import logs
+from lmprep.train.monitor.reporting import Reporter
+from lmprep.train.optim.schedules import scale_at
+from lmprep.train.starting import StartingPoint
 
 
-def run_session(
-    request: Request, start: Start, world: World, stop_after: int | None, *, track: bool
-) -> dict[str, Any]:
-    """The result of `train_model`. The folder is the caller's to lock."""
-    out, curriculum = request.out, start.curriculum
-    step, signal_name, steps = start.step, None, curriculum.plan.steps
-    last_step = steps if stop_after is None else min(stop_after, steps)
-    if step < last_step or world.on_leader(lambda: _has_news(out, start)):
-        with memory_advice(curriculum.recipe, world.size):
-            step, signal_name = _train(request, start, world, last_step, track)
-    elif world.leads:
-        note(f"{out} is already at step {step:,} of {steps:,}; nothing to do")
-    return world.on_leader(lambda: _result(out, curriculum, step, signal_name))
+def _due(step: int, every_steps: int) -> bool:
+    return every_steps > 0 and step % every_steps == 0
 
 
-def _has_news(out: Path, start: Start) -> bool:
-    """Whether there is anything to record, such as a changed key or shards that have moved."""
-    stored = start.curriculum.to_stored(out)
-    return start.kind != "resume" or RunManifest.read(out).curriculum != stored
+class Session:
+    """Every rank holds one and calls the same methods; only rank 0 has a `reporter`."""
 
+    def __init__(
+        self, folder: Path, start: StartingPoint, learner: Learner, last_step: int
+    ) -> None:
+        """Load all state and write nothing, so that weights that do not fit leave no trace."""
+        self.folder, self.start, self.learner, self.world = folder, start, learner, learner.world
+        self.curriculum, self.schedule = start.curriculum, start.schedule
+        self.recipe, self.plan = self.curriculum.recipe, self.curriculum.plan
+        self.last_step = last_step  # the end of the plan, or `--stop-after`
+        self.progress = Progress()
+        self.reporter: Reporter | None = None
+        self.signalled = False
+        self._batches: Iterator[Batch] | None = None
+        self._began = self._step_seconds = 0.0
+        fp16 = learner.parallel.precision == "fp16"
+        self.guard = Guard(self.recipe.guard, vocab_size=self.plan.vocab_size, scales_loss=fp16)
+        if start.kind == "resume":
+            events = self.world.on_leader(lambda: read_log(folder / EVENTS_NAME))
+            self.guard.rollbacks = [event for event in events if event.get("event") == "rollback"]
+        if start.checkpoint and start.kind != "weights":
+            moments = start.kind == "resume" or self.recipe.optimizer.inherit_state
+            self.restore(start.checkpoint, moments=moments)
 
-def _train(
-    request: Request, start: Start, world: World, last_step: int, track: bool
-) -> tuple[int, str | None]:
-    """The step that was reached, and the signal that stopped the run, if one did."""
-    with catching_signals() as stop, ExitStack() as stack:
-        learner = assembly.build_learner(start, request.recipe.parent, world, stop.is_made)
-        run = assembly.build_run(request.out, start, learner, last_step)
-        stack.callback(run.close)
-        if world.leads:
-            assembly.describe(run)
-            run.reporter = stack.enter_context(open_reporter(run.folder, run.curriculum, track))
-        (assembly.resume_folder if start.kind == "resume" else assembly.begin_folder)(run, start)
-        train(run)
-        signal_name = next(filter(None, world.gather(stop.signal_name)), None)
-        run.end(signal_name or "stop_after")
-        if signal_name and world.leads:
-            note(f"{signal_name}: saved step {run.progress.step:,}; the same command resumes")
-    return run.progress.step, signal_name
+    def close(self) -> None:
+        """Stop reading ahead. The next step opens a stream at the position then."""
+        self._batches = None
 
+    def event(self, name: str, step: int, **details: Any) -> None:
+        record = {"event": name, "step": step, **details}
+        self.world.on_leader(lambda: logs.append_event(self.folder, record))
 
-def _result(
-    out: Path, curriculum: Curriculum, step: int, signal_name: str | None
-) -> dict[str, Any]:
-    steps, checkpoint = curriculum.plan.steps, checkpoint_path(out, step)
-    progress = CheckpointManifest.read(checkpoint).progress
-    held_out = {at: found for at, found in StoredRun(out).evaluations().items() if at <= step}
-    last = max(held_out) if len(held_out) > 1 else None
-    after = {} if last is None else held_out[last]
-    skipped = sum(stop - first + 1 for first, stop in progress.skipped)
-    if step == steps and (skipped == steps or any(s["loss"] is None for s in after.values())):
-        raise LmprepError(
-            f"{out} reached its last step without a usable model: its loss is not finite. Train "
-            "again in a new folder, with a lower optimizer.lr or a wider train.precision"
+    # ---- Beginning and end
+
+    def begin(self) -> None:
+        """Measure and save the first weights, so that there is always a checkpoint to return to."""
+        start = self.start
+        self.world.on_leader(self._write_manifest)
+        held_out = self.evaluate()
+        self.world.on_leader(lambda: logs.rewind_logs(self.folder, start.step))
+        details = {"from": start.started_from, "weights_only": start.kind == "weights"}
+        self.event(
+            "start",
+            start.step,
+            ranks=self.world.size,
+            optimizer=self.learner.optimizers.name,
+            parameters=parameter_count(self.learner.model),
+            **(details if start.checkpoint else {}),
+            eval=held_out,
         )
-    if skipped:
-        warn(f"{skipped:,} of {step:,} steps were skipped; the ledger has their tokens")
-    return {
-        "steps": step,
-        "total_steps": steps,
-        "tokens": progress.tokens,
-        "data_digest": progress.data_digest,
-        "checkpoint": str(checkpoint),
-        "stopped_by": None if step == steps else signal_name or "stop_after",
-        "dry_run": False,
-        "eval_before": held_out[min(held_out)] if held_out else {},
-        "eval_after": after,
-        "eval_after_step": last,
-        "ledger": ledger_at(curriculum, step, progress.skipped),
-    }
+        if start.amended:
+            self.event("amend", start.step, changes=start.changes)
+        self.save()
+        if self.reporter:
+            self.reporter.evaluated(start.step, held_out)
+
+    def resume(self) -> None:
+        """Forget what came after the checkpoint, and record what has changed."""
+        start = self.start
+        self.world.on_leader(lambda: rewinding.rewind_for_resume(self.folder, start.step))
+        self.event("resume", start.step, ranks=self.world.size, changes=start.changes)
+        if start.amended:
+            self.event("amend", start.step, changes=start.changes)
+        self.world.on_leader(self._write_manifest)
+
+    def _write_manifest(self) -> None:
+        RunManifest(
+            curriculum=self.curriculum.to_stored(self.folder),
+            schedule=self.schedule,
+            started_from=self.start.started_from,
+        ).write(self.folder)
+
+    def end(self, reason: str) -> None:
+        """Record why this session ends, and have its last checkpoint cover that line too."""
+        step = self.progress.step
+        if step == self.plan.steps:
+            self.event("finish", step)
+        else:
+            self.event("stop", step, reason=reason)
+
+        def mark_logs() -> None:
+            path, marks = checkpoint_path(self.folder, step), logs.log_marks(self.folder)
+            CheckpointManifest.read(path).changed(logs=marks).write(path)
+
+        self.world.on_leader(mark_logs)
+
+    # ---- One step
+
+    def finished(self) -> bool:
+        return self.signalled or self.progress.step >= self.last_step
+
+    def begin_step(self) -> Batch:
+        self._began = time.perf_counter()
+        if self._batches is None:
+            world = self.world
+            stream = BatchStream(self.curriculum, world.rank, world.size, self.progress.step)
+            self._batches = iter(stream)
+        batch = next(self._batches)
+        if (segment := self.plan.segment_at(batch.step)).first_step == batch.step:
+            self.guard.expect_new_losses()
+            if self.reporter:
+                self.reporter.phase_begins(segment)
+        return batch
+
+    def grow(self) -> None:
+        if change := self.learner.model.grow(self.progress.step, self.plan.steps):
+            self.event("grow", self.progress.step + 1, change=change)
+            if self.world.leads:
+                note(f"step {self.progress.step + 1:,}: {change}")
+
+    def lr_scale(self, step: int) -> float:
+        return scale_at(self.schedule, step) * self.guard.state.lr_factor
+
+    def count_skipped(self, step: int, outcome: Outcome, reason: str) -> None:
+        self.event("skip", step, reason=reason, tokens=outcome.tokens)
+        skipped = self.progress.skipped
+        first = skipped.pop()[0] if skipped and skipped[-1][1] == step - 1 else step
+        skipped.append((first, step))
+        if reason == "non_finite" and self.world.leads:
+            warn(f"step {step:,} was skipped: its loss or its gradient is not finite")
+
+    def advance(self, outcome: Outcome) -> None:
+        progress = self.progress
+        progress.step += 1
+        progress.tokens += outcome.tokens
+        progress.data_digest = f"{(int(progress.data_digest, 16) + outcome.digest) % 2**64:016x}"
+        self.signalled = outcome.stop
+        self._step_seconds = time.perf_counter() - self._began
+
+    def report(self, outcome: Outcome, verdict: Apply | Skip, held_out: HeldOutScores) -> None:
+        if self.reporter:
+            step = self.progress.step
+            due = _due(step, self.recipe.log.every_steps) or self._save_due()
+            self.reporter.step(
+                self.progress,
+                outcome,
+                verdict,
+                lr=self.recipe.optimizer.lr * self.lr_scale(step),
+                seconds=self._step_seconds,
+                held_out=held_out,
+                log=due or bool(held_out),
+            )
+
+    # ---- Evaluation
+
+    def evaluate_if_due(self) -> HeldOutScores:
+        step, saves = self.progress.step, self.recipe.checkpoint
+        ranks_saves = saves.keep and saves.keep_best and _due(step, saves.every_steps)
+        due = _due(step, self.recipe.eval.every_steps) or ranks_saves or step == self.plan.steps
+        return self.evaluate() if due else {}
+
+    def evaluate(self) -> HeldOutScores:
+        if not self.recipe.eval.windows:
+            return {}
+        train, world = self.recipe.train, self.world
+        share = -(-train.batch_size // world.size)
+        seed_torch(world.device, self.recipe.seed, "evaluation")
+        with self.learner.parallel.evaluating():
+            return evaluate_model(
+                self.learner.model,
+                self.curriculum,
+                windows=self.recipe.eval.windows,
+                rows_at_once=min(train.micro_batch_size or share, share),
+                world=world,
+            )
+
+    # ---- Checkpoints
+
+    def _save_due(self) -> bool:
+        step, saves = self.progress.step, self.recipe.checkpoint
+        return _due(step, saves.every_steps) or _due(step, saves.milestone_steps) or self.finished()
+
+    def save_if_due(self, held_out: HeldOutScores) -> None:
+        if self._save_due():
+            losses = [found["loss"] for found in held_out.values()]
+            mean = sum(losses) / len(losses) if losses else math.nan
+            self.save(mean if math.isfinite(mean) else None)
+
+    def save(self, held_out_loss: float | None = None) -> None:
+        step, guard = self.progress.step, self.guard
+        path, files = checkpoint_path(self.folder, step), checkpoints.gather_tensors(self.learner)
+
+        def describe(records: list[FileRecord]) -> CheckpointManifest:
+            return CheckpointManifest(
+                curriculum=self.curriculum.to_stored(path),
+                schedule=self.schedule,
+                progress=self.progress,
+                guard=guard.state,
+                optimizer=self.learner.optimizers.name,
+                held_out_loss=held_out_loss,
+                files=records,
+                logs=logs.log_marks(self.folder),
+            )
+
+        def write() -> None:
+            checkpoints.write_checkpoint(path, files, describe)
+            reach = guard.next_rollback_steps()
+            back = None if reach is None else rewinding.last_good_step(step + 1, reach)
+            checkpoints.prune(self.folder, self.recipe.checkpoint, back)
+
+        self.world.on_leader(write)
+
+    def restore(self, checkpoint: Path, *, moments: bool = True) -> None:
+        """Take up the state of a checkpoint whose hashes hold."""
+        manifest, learner = CheckpointManifest.read(checkpoint), self.learner
+        checkpoints.load_weights(learner.model, checkpoint)
+        same = manifest.optimizer == learner.optimizers.name
+        if moments and not same and self.world.leads:
+            warn(
+                f"{checkpoint} holds the state of {manifest.optimizer}, "
+                f"so {learner.optimizers.name} starts without any"
+            )
+        stored = checkpoints.read_tensors(checkpoint / checkpoints.OPTIMIZER_NAME)
+        learner.optimizers.load_state(stored if moments and same else ())
+        learner.carry.keep(checkpoints.load_carry(checkpoint, manifest))
+        self.guard.restore(manifest.guard)
+        if not moments:
+            self.guard.state.norms.clear()
+        self.progress = manifest.progress
+        self.close()
+
+    def roll_back(self, step: int, verdict: Rollback) -> None:
+        """Go back to good weights; the steps up to `step` are then met again and passed over."""
+        guard, most = self.guard, self.guard.settings.max_rollbacks
+        if len(guard.rollbacks) >= most:
+            self.event("give_up", step, reason=verdict.reason)
+            raise LmprepError(
+                f"giving up at step {step:,}: {verdict.reason}, and all {most} of "
+                f"guard.max_rollbacks are used. The checkpoints in {self.folder} are kept. Look at "
+                f"the data with `lmprep trace {self.folder} --step {step}`; then resume with a "
+                "higher guard.max_rollbacks, and a higher guard.skip_steps or (with --amend) a "
+                "lower optimizer.lr"
+            )
+        checkpoint = self.world.on_leader(
+            lambda: rewinding.good_checkpoint(self.folder, step, verdict.skip_steps)
+        )
+        to_step = checkpoint_step(checkpoint)
+        first = max(step - verdict.skip_steps, to_step) + 1
+        rollback = {
+            "to_step": to_step,
+            "skip": [first, step],
+            "lr_factor": guard.lowered_lr_factor(),
+        }
+        self.event("rollback", step, reason=verdict.reason, **rollback)
+        guard.rollbacks.append(rollback)
+        self.world.on_leader(lambda: rewinding.rewind_for_rollback(self.folder, to_step))
+        self.restore(checkpoint)
+        if self.reporter:
+            self.reporter.rewound()
+            warn(
+                f"step {step:,}: {verdict.reason}. Rollback {len(guard.rollbacks)} of {most}: "
+                f"back to step {to_step:,}, passing over steps {first:,} to {step:,}, "
+                f"at {guard.state.lr_factor:g} of the rate"
+            )

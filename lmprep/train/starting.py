@@ -30,7 +30,7 @@ LOW_SCALE = 0.05  # of the peak rate: a longer budget that goes on from less wil
 
 
 @dataclass(frozen=True)
-class Request:
+class TrainRequest:
     recipe: Path
     out: Path
     overrides: Sequence[str]
@@ -46,7 +46,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Start:
+class StartingPoint:
     """`branch` takes all of a checkpoint into a new folder, and `weights` only its weights."""
 
     kind: Literal["new", "resume", "branch", "weights"]
@@ -59,7 +59,7 @@ class Start:
     amended: bool = False  # whether the plan, the optimizer or the schedule has changed
 
 
-def find_origin(request: Request) -> tuple[bool, Path | None]:
+def find_origin(request: TrainRequest) -> tuple[bool, Path | None]:
     """Whether to resume `out`, and the checkpoint to load. It hashes, so one rank calls it."""
     out = request.out
     if (out / MANIFEST_NAME).exists():
@@ -82,7 +82,7 @@ def find_origin(request: Request) -> tuple[bool, Path | None]:
     return False, find_checkpoint(request.from_checkpoint) if request.from_checkpoint else None
 
 
-def plan_start(request: Request, resumes: bool, checkpoint: Path | None) -> Start:
+def plan_start(request: TrainRequest, resumes: bool, checkpoint: Path | None) -> StartingPoint:
     """Check the recipe against what it follows on from. Nothing is written."""
     if checkpoint is None:
         return _fresh(request, read_table(request.recipe))
@@ -91,11 +91,11 @@ def plan_start(request: Request, resumes: bool, checkpoint: Path | None) -> Star
         # The run's plan, not the checkpoint's: an amendment can be newer than the checkpoint.
         stored = RunManifest.read(request.out)
         parent = Curriculum.from_stored(stored.curriculum, request.out)
-        start = Start("resume", parent, stored.schedule, stored.started_from, checkpoint)
+        start = StartingPoint("resume", parent, stored.schedule, stored.started_from, checkpoint)
         return _continued(request, start, saved.progress.step, amend=request.amend)
     parent = Curriculum.from_stored(saved.curriculum, checkpoint)
     if not request.weights_only:
-        start = Start("branch", parent, saved.schedule, request.started_from, checkpoint)
+        start = StartingPoint("branch", parent, saved.schedule, request.started_from, checkpoint)
         return _continued(request, start, saved.progress.step, amend=True)
     table = read_table(request.recipe)
     if not table.get("model"):  # the weights say what the model is
@@ -105,17 +105,19 @@ def plan_start(request: Request, resumes: bool, checkpoint: Path | None) -> Star
     if faults := tokenizer_faults(parent.plan, plan.vocab_size, plan.tokenizer_hash):
         raise RecipeError(request.recipe, faults)
     changes = recipe_changes(parent.recipe, start.curriculum.recipe)
-    model_changes = [change for change in changes if change.startswith("model.")]
+    model_changes = [str(change) for change in changes if change.table == "model"]
     return replace(start, kind="weights", checkpoint=checkpoint, changes=model_changes)
 
 
-def _fresh(request: Request, table: Table) -> Start:
+def _fresh(request: TrainRequest, table: Table) -> StartingPoint:
     curriculum = prepare_table(table, request.recipe, request.overrides)
     schedule = new_schedule(curriculum.recipe.schedule, curriculum.plan.steps)
-    return Start("new", curriculum, schedule, request.started_from)
+    return StartingPoint("new", curriculum, schedule, request.started_from)
 
 
-def _continued(request: Request, stored: Start, step: int, *, amend: bool) -> Start:
+def _continued(
+    request: TrainRequest, stored: StartingPoint, step: int, *, amend: bool
+) -> StartingPoint:
     parent, schedule = stored.curriculum, stored.schedule
     curriculum = prepare(
         request.recipe, request.overrides, parent=parent, at_step=step, amend=amend
@@ -124,7 +126,7 @@ def _continued(request: Request, stored: Start, step: int, *, amend: bool) -> St
     if (steps, recipe.schedule) != (parent.plan.steps, parent.recipe.schedule):
         schedule = continued_schedule(schedule, step, recipe.schedule, steps)
         _warn_of_low_rate(schedule, step)
-    changes = recipe_changes(parent.recipe, recipe)
+    changes = [str(change) for change in recipe_changes(parent.recipe, recipe)]
     amended = curriculum.plan.segments != parent.plan.segments
     if amended and step:  # this also names the sources that came or went
         changes = list(dict.fromkeys(changes + curriculum.plan.amendments[-1].changes))
@@ -154,7 +156,7 @@ def _warn_of_low_rate(schedule: list[SchedulePiece], step: int) -> None:
         )
 
 
-def announce(start: Start) -> None:
+def announce(start: StartingPoint) -> None:
     if start.checkpoint:
         action = {"resume": "Resuming", "branch": "Starting", "weights": "Taking the weights"}
         note(f"{action[start.kind]} from {start.checkpoint}")

@@ -1,4 +1,4 @@
-"""`lmprep train` as a function."""
+"""`lmprep train` as a function: it finds the starting point, opens a session, and runs the loop."""
 
 import io
 import tempfile
@@ -10,12 +10,20 @@ from typing import Any
 
 import torch
 
+from lmprep.curriculum.accounting.run_folder import RunManifest
 from lmprep.curriculum.recipe.tables import apply_overrides, inner_table, read_table, value_text
 from lmprep.errors import LmprepError, require
+from lmprep.progress import note
 from lmprep.storage.files import LOCK_NAME, StrPath, locked
+from lmprep.train import loop
+from lmprep.train.devices.memory import memory_advice
 from lmprep.train.devices.world import World, join_world
-from lmprep.train.session import run_session
-from lmprep.train.starting import Request, Start, announce, find_origin, plan_start
+from lmprep.train.learner_setup import build_learner, describe
+from lmprep.train.monitor.reporting import open_reporter
+from lmprep.train.result import TrainResult, read_result
+from lmprep.train.session import Session
+from lmprep.train.starting import StartingPoint, TrainRequest, announce, find_origin, plan_start
+from lmprep.train.stopping import catching_signals
 
 DRY_RUN_STEPS = 4
 
@@ -30,12 +38,10 @@ def train_model(
     from_checkpoint: StrPath | None = None,
     weights_only: bool = False,
     dry_run: bool = False,
-) -> dict[str, Any]:
+) -> TrainResult:
     """Train by `recipe` in the folder `out`, or resume the run that is there.
 
-    `overrides` are "KEY=VALUE". Under `torchrun`, every rank calls this and gets the same result:
-    the steps and tokens so far, the ledger, the held-out results before and after, and
-    `stopped_by`, which is None at the end of the plan, else "stop_after", "SIGTERM" or "SIGINT".
+    `overrides` are "KEY=VALUE". Under `torchrun`, every rank calls this and gets the same result.
     """
     if out is None and not dry_run:
         raise LmprepError("name the run folder with -o RUN; only --dry-run needs none")
@@ -47,10 +53,71 @@ def train_model(
     with join_world(device) as world, _own_random_state(world), ExitStack() as stack:
         scratch = _scratch_folder(out, world, stack) if dry_run else None
         folder = Path(out or scratch or "")
-        request = Request(Path(recipe), folder, overrides, amend, source, weights_only)
+        request = TrainRequest(Path(recipe), folder, overrides, amend, source, weights_only)
         if scratch:
             return _dry_run(request, scratch, world, stop_after)
         return _train(request, world, stop_after)
+
+
+def _train(request: TrainRequest, world: World, stop_after: int | None) -> TrainResult:
+    with ExitStack() as stack:
+        out = request.out
+        # An existing run is locked before it is read. A new folder waits for a valid recipe.
+        held = world.on_leader(lambda: (out / LOCK_NAME).exists() and _lock(out, stack))
+        start = _plan_start(request, world)
+        if not held:
+            world.on_leader(lambda: _lock_unchanged(request, start, stack))
+        return _continue(request, start, world, stop_after, track=True)
+
+
+def _continue(
+    request: TrainRequest,
+    start: StartingPoint,
+    world: World,
+    stop_after: int | None,
+    *,
+    track: bool,
+) -> TrainResult:
+    """Train on, if anything is left to do. The folder is the caller's to lock."""
+    out, curriculum = request.out, start.curriculum
+    step, signal_name, steps = start.step, None, curriculum.plan.steps
+    last_step = steps if stop_after is None else min(stop_after, steps)
+    if step < last_step or world.on_leader(lambda: _has_news(out, start)):
+        with memory_advice(curriculum.recipe, world.size):
+            step, signal_name = _run_session(request, start, world, last_step, track)
+    elif world.leads:
+        note(f"{out} is already at step {step:,} of {steps:,}; nothing to do")
+    return world.on_leader(lambda: read_result(out, curriculum, step, signal_name))
+
+
+def _run_session(
+    request: TrainRequest, start: StartingPoint, world: World, last_step: int, track: bool
+) -> tuple[int, str | None]:
+    """The step that was reached, and the signal that stopped the run, if one did."""
+    out, curriculum = request.out, start.curriculum
+    with catching_signals() as stop, ExitStack() as stack:
+        learner = build_learner(start, request.recipe.parent, world, stop.is_made)
+        session = Session(out, start, learner, last_step)
+        stack.callback(session.close)
+        if world.leads:
+            describe(learner, curriculum)
+            session.reporter = stack.enter_context(open_reporter(out, curriculum, track))
+        if start.kind == "resume":
+            session.resume()
+        else:
+            session.begin()
+        loop.train(session)
+        signal_name = next(filter(None, world.gather(stop.signal_name)), None)
+        session.end(signal_name or "stop_after")
+        if signal_name and world.leads:
+            note(f"{signal_name}: saved step {session.progress.step:,}; the same command resumes")
+    return session.progress.step, signal_name
+
+
+def _has_news(out: Path, start: StartingPoint) -> bool:
+    """Whether there is anything to record, such as a changed key or shards that have moved."""
+    stored = start.curriculum.to_stored(out)
+    return start.kind != "resume" or RunManifest.read(out).curriculum != stored
 
 
 def _device_choice(recipe: Path, overrides: Sequence[str]) -> Any:
@@ -65,7 +132,7 @@ def _own_random_state(world: World) -> Any:
     return torch.random.fork_rng(devices=[world.device] if world.device.type == "cuda" else [])
 
 
-def _plan_start(request: Request, world: World) -> Start:
+def _plan_start(request: TrainRequest, world: World) -> StartingPoint:
     origin = world.on_leader(lambda: find_origin(request))
     with nullcontext() if world.leads else redirect_stderr(io.StringIO()):  # warn only once
         start = plan_start(request, *origin)
@@ -76,23 +143,12 @@ def _plan_start(request: Request, world: World) -> Start:
     return start
 
 
-def _train(request: Request, world: World, stop_after: int | None) -> dict[str, Any]:
-    with ExitStack() as stack:
-        out = request.out
-        # An existing run is locked before it is read. A new folder waits for a sound recipe.
-        held = world.on_leader(lambda: (out / LOCK_NAME).exists() and _lock(out, stack))
-        start = _plan_start(request, world)
-        if not held:
-            world.on_leader(lambda: _lock_unchanged(request, start, stack))
-        return run_session(request, start, world, stop_after, track=True)
-
-
 def _lock(folder: Path, stack: ExitStack) -> bool:
     stack.enter_context(locked(folder))
     return True
 
 
-def _lock_unchanged(request: Request, start: Start, stack: ExitStack) -> None:
+def _lock_unchanged(request: TrainRequest, start: StartingPoint, stack: ExitStack) -> None:
     _lock(request.out, stack)
     if start.kind != "resume" and find_origin(request)[0]:
         raise LmprepError(f"another trainer has just written to {request.out}; run this again")
@@ -110,16 +166,16 @@ def _scratch_folder(out: StrPath | None, world: World, stack: ExitStack) -> Path
 
 
 def _dry_run(
-    request: Request, scratch: Path, world: World, stop_after: int | None
-) -> dict[str, Any]:
+    request: TrainRequest, scratch: Path, world: World, stop_after: int | None
+) -> TrainResult:
     """What `request` would do, for a few steps and in `scratch`, with a resume halfway."""
     start = _plan_start(request, world)
     if start.kind == "resume":
         start = replace(start, kind="branch")
     last = start.step + DRY_RUN_STEPS if stop_after is None else stop_after
     last = min(last, start.curriculum.plan.steps)
-    request = Request(request.recipe, scratch, request.overrides)
-    result = run_session(request, start, world, (start.step + last) // 2, track=False)
+    request = TrainRequest(request.recipe, scratch, request.overrides)
+    result = _continue(request, start, world, (start.step + last) // 2, track=False)
     if result["stopped_by"] in (None, "stop_after"):
-        result = run_session(request, _plan_start(request, world), world, last, track=False)
+        result = _continue(request, _plan_start(request, world), world, last, track=False)
     return result | {"dry_run": True, "checkpoint": None}

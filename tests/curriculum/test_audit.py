@@ -1,5 +1,6 @@
 """`audit` passes on honest runs, and each of its checks can fail."""
 
+import dataclasses
 import json
 
 import pytest
@@ -50,7 +51,7 @@ def test_a_repeated_dropped_or_moved_row_fails_at_its_step(tmp_path, monkeypatch
         for batch in honest(self):
             fields = ("input_ids", "target_ids", "source_ids", "resets")
             changed = {name: getattr(batch, name)[rows] for name in fields}
-            yield batch._replace(**changed) if batch.step == 7 else batch
+            yield dataclasses.replace(batch, **changed) if batch.step == 7 else batch
 
     monkeypatch.setattr(BatchStream, "__iter__", faulty)
     run = train(make_recipe(tmp_path), tmp_path / "run")

@@ -13,13 +13,12 @@ from hypothesis import strategies as st
 
 from lmprep.curriculum.order.addresses import (
     addresses,
-    inputs_and_targets,
-    read_rows,
     steps_that_drew,
 )
 from lmprep.curriculum.order.digest import rows_digest
 from lmprep.curriculum.order.mixing import Mixer
 from lmprep.curriculum.order.permutation import Shuffles
+from lmprep.curriculum.order.rows import read_rows
 from tests.curriculum.helpers import planned
 from tests.shards.helpers import made_up_shards
 
@@ -52,8 +51,10 @@ def test_golden_order(packing, small_shards, tmp_path):
     )
     rows = addresses(curriculum, range(1, 101))
     names = [curriculum.plan.sources[source] for source in rows.source]
-    found = " ".join(f"{name}{start}" for name, start in zip(names[:12], rows.start, strict=False))
-    ids = inputs_and_targets(read_rows(curriculum, rows), rows.length)
+    found = " ".join(
+        f"{name}{start}" for name, start in zip(names[:12], rows.spans.start, strict=False)
+    )
+    ids = read_rows(curriculum, rows).ids()
     assert (found, rows_digest(*ids, 0)) == (first_rows, digest)
 
 
@@ -162,7 +163,7 @@ def test_a_run_of_a_quadrillion_tokens(tmp_path):
     assert rows.sample[-1] == sum(windows) - 1
     for index in range(0, len(rows.step), 997):
         source, draw = reference_source(dict(enumerate(windows)), int(rows.sample[index]))
-        name, start = plan.sources[source], int(rows.start[index])
+        name, start = plan.sources[source], int(rows.spans.start[index])
         assert (source, reference_unit(0, name, windows[source], draw)) == (
             rows.source[index],
             start,

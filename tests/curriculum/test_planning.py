@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lmprep.curriculum.order.held_out import held_out_rows
+from lmprep.curriculum.order.rows import held_out_rows
 from lmprep.curriculum.planning.prepare import plan, prepare
 from lmprep.curriculum.planning.quotas import fill
 from lmprep.curriculum.recipe.tables import RecipeError

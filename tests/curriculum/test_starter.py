@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lmprep.curriculum.order.held_out import held_out_rows
+from lmprep.curriculum.order.rows import held_out_rows
 from lmprep.curriculum.planning.prepare import plan, prepare
 from lmprep.curriculum.starter.first_recipe import init_recipe
 from lmprep.curriculum.starter.presets.registry import PRESETS

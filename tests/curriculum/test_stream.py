@@ -8,6 +8,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from lmprep.curriculum.order import addresses
+from lmprep.curriculum.order.packings.base import RowSpans
+from lmprep.curriculum.order.packings.registry import PACKINGS as PACKING_CLASSES
+from lmprep.curriculum.order.packings.windows import WindowPacking
 from lmprep.curriculum.planning.prepare import plan
 from lmprep.curriculum.stream import open_stream
 from lmprep.errors import LmprepError
@@ -65,10 +68,43 @@ def test_a_data_loader_with_workers_keeps_the_order(recipe):
     assert plain(pickle.loads(pickle.dumps(stream))) == plain(stream)  # as spawned workers get it
 
 
-def test_its_ledger_is_the_plans(recipe):
-    stream = open_stream(recipe)
+def test_its_ledger_and_the_plans_count_what_its_batches_hold(recipe):
+    stream, tally = open_stream(recipe), Counter()
+    for batch in stream:
+        for number, targets in zip(batch.source_ids, batch.target_ids, strict=True):
+            tally[stream.sources[number]] += int((targets >= 0).sum())
     assert stream.sources == ["Z", "a", "b", "é"]
-    assert stream.ledger() == stream.ledger(step=len(stream)) == plan(recipe)
+    for ledger in stream.ledger(), plan(recipe):
+        assert {name: seen["sampled_tokens"] for name, seen in ledger["sources"].items()} == tally
+
+
+def test_a_batch_unpacks_into_seven_elements(recipe):
+    batch = next(iter(open_stream(recipe, start_step=2)))
+    inputs, targets, sources, resets, step, first_row, first_sample = batch
+    assert (step, first_row, first_sample, len(batch)) == (3, 0, 10, 7)
+    assert inputs is batch.input_ids is batch[0] and targets is batch.target_ids
+    assert sources is batch.source_ids and resets is batch.resets
+
+
+def test_a_packing_can_put_several_spans_in_a_row(tmp_path, monkeypatch):
+    class TwoPieces(WindowPacking):
+        """Tokens 0 to 2 of a window, then 4 to 7."""
+
+        def spans(self, source, windows, samples):
+            row = np.arange(len(windows)).repeat(2)
+            column, offset, length = np.tile([[0, 2], [0, 4], [3, 4]], len(windows))
+            return RowSpans(row, column, 8 * windows[row] + offset, length)
+
+    monkeypatch.setitem(PACKING_CLASSES, "windows", TwoPieces)
+    shards = make_shards(tmp_path / "shards", {"a": ["abcdefghijklmnop"], "b": ["ABCDEFGH"]})
+    stream = open_stream(write_recipe(tmp_path, shards, train={"epochs": 1}))
+    (batch,) = stream
+    assert sorted(zip(batch.input_ids.tolist(), batch.target_ids.tolist(), strict=True)) == [
+        ([*inputs, 0, 0, 0], [*targets, -100, -100, -100])
+        for inputs, targets in [(b"ABEFG", b"BCFGH"), (b"abefg", b"bcfgh"), (b"ijmno", b"jknop")]
+    ]
+    steps = [addresses.steps_that_drew(stream.curriculum, "a", at, at + 1, 1) for at in range(6)]
+    assert steps == [[1], [1], [1], [], [1], [1]]
 
 
 def test_crops_follow_their_weights(tmp_path):

@@ -14,6 +14,7 @@ from tests.train import own_model
 from tests.train.helpers import train, write_recipe
 
 EOD = 256
+SEQ_LEN = 16
 LETTERS = {"a": range(33, 70), "b": range(70, 120)}
 PACKINGS = [
     {},
@@ -30,7 +31,7 @@ def make_recipe(folder, data):
         folder,
         shards,
         model={"family": own_model.FAMILY},
-        data={"max_epochs": 9, **data},
+        data={"seq_len": SEQ_LEN, "max_epochs": 9, **data},
         phase=[{"until": 0.5, "weights": {"a": 4, "b": 1}}, {"weights": {"a": 2, "b": 1}}],
         train={"steps": 24},
     )
@@ -87,6 +88,26 @@ def test_rows_count_dropped_records_and_the_command_explains_absences(tmp_path, 
     assert "give either" in command("trace", run, "--row", 3, fails=True).stderr
 
 
+def balance_by_hand(shards, source, data):
+    """From the documents' lengths alone, for rows of SEQ_LEN."""
+    lengths = {"train": [], "val": []}
+    for document in lmprep.documents(shards, source=source):
+        lengths[document["split"]].append(len(document["ids"]))
+    train, val = sum(lengths["train"]), sum(lengths["val"])
+    balance = Counter({"stored": train + val, "held out": val})
+    if data.get("packing") != "documents":
+        unit = SEQ_LEN * data.get("stream_windows", 1)
+        trainable = (train - 1) // unit * unit
+        return balance + Counter(trainable=trainable, edge=train - trainable)
+    for length in lengths["train"]:
+        if length < data["min_tokens"]:
+            balance["too short"] += length
+        else:
+            targets = min(length - 1, SEQ_LEN)
+            balance.update(edge=1, trainable=targets, cropped=length - 1 - targets)
+    return balance
+
+
 @pytest.mark.parametrize("data", PACKINGS)
 def test_times_seen_and_the_balance_equal_a_tally(tmp_path, data):
     stream = lmprep.open_stream(make_recipe(tmp_path, data))
@@ -94,14 +115,11 @@ def test_times_seen_and_the_balance_equal_a_tally(tmp_path, data):
     for step in range(1, 25):
         rows = addresses(curriculum, range(step, step + 1))
         drawn.update(
-            zip(rows.source.tolist(), rows.window.tolist(), rows.length.tolist(), strict=True)
+            zip(rows.source.tolist(), rows.window.tolist(), rows.spans.length.tolist(), strict=True)
         )
         for number, source in enumerate(stream.sources):
             balance = token_balance(curriculum, source)
-            stored = sum(
-                len(d["ids"]) for d in lmprep.documents(tmp_path / "shards", source=source)
-            )
-            assert balance.pop("stored") == stored == sum(balance.values())
+            assert +Counter(balance) == +balance_by_hand(tmp_path / "shards", source, data)
             tally = Counter()
             for (its_source, _, length), times in drawn.items():
                 tally[times] += (length - 1) * (its_source == number)

@@ -133,7 +133,7 @@ def test_a_rollback_across_an_amendment_keeps_both_plans(recipe, tmp_path, monke
 KILL_DURING_SAVE = """
 import os, signal, sys
 from lmprep.train import checkpoints
-from lmprep.train import training as running
+from lmprep.train import training
 
 def save_file(tensors, path, save=checkpoints.save_file):
     save(tensors, path)
@@ -142,7 +142,7 @@ def save_file(tensors, path, save=checkpoints.save_file):
         os.kill(os.getpid(), signal.SIGKILL)
 
 checkpoints.save_file = save_file
-running.train_model(*sys.argv[1:])
+training.train_model(*sys.argv[1:])
 """
 
 
@@ -212,10 +212,10 @@ def test_a_corrupt_latest_checkpoint_falls_back_loudly(
     assert_accounted(run, clean, [])
 
 
-def test_a_run_with_no_sound_checkpoint_is_not_started_again(recipe, clean):
+def test_a_run_with_no_whole_checkpoint_is_not_started_again(recipe, clean):
     for checkpoint in clean.checkpoints():
         flip(checkpoint / "model.safetensors")
-    with pytest.raises(LmprepError, match="no sound checkpoint"):
+    with pytest.raises(LmprepError, match="no whole checkpoint"):
         train(recipe, clean.folder)
 
 

@@ -238,7 +238,7 @@ def test_a_dry_run_saves_and_resumes_and_leaves_nothing(tmp_path, command):
 def test_retention_keeps_the_last_the_best_and_milestones(tmp_path, monkeypatch):
     held_out = iter([9, 5, 1, 4, 3, 2, 2])  # at steps 0, 2, 4...
     monkeypatch.setattr(
-        "lmprep.train.run.evaluate_model", lambda *_, **__: {"code": {"loss": next(held_out)}}
+        "lmprep.train.session.evaluate_model", lambda *_, **__: {"code": {"loss": next(held_out)}}
     )
     recipe = write_recipe(tmp_path, checkpoint={"every_steps": 2, "keep": 1, "milestone_steps": 5})
     notes = train(recipe, tmp_path / "run", stop_after=2).checkpoint / "notes.txt"

@@ -1,28 +1,21 @@
 """Prove a ledger: read every batch again, and count by tally what the ledger has by formula."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
-from lmprep.curriculum.accounting.ledger import ledger_at
+from lmprep.curriculum.accounting.ledger import Ledger, ledger_at
 from lmprep.curriculum.accounting.run_folder import METRICS_NAME, StoredRun
-from lmprep.curriculum.order.addresses import (
-    PAD_TARGET,
-    Addresses,
-    addresses,
-    inputs_and_targets,
-    read_rows,
-    step_ranges,
-)
+from lmprep.curriculum.order.addresses import Addresses, addresses, step_ranges
 from lmprep.curriculum.order.digest import rows_digest
+from lmprep.curriculum.order.rows import PAD_TARGET, read_rows
 from lmprep.errors import LmprepError, listed
 from lmprep.progress import progress
 from lmprep.shards.verify import file_faults
 from lmprep.storage.files import StrPath
 
 
-class _Tally:
+class _RowTally:
     """Counts rows as they come. It knows nothing of quotas, cursors or permutations."""
 
     def __init__(self, run: StoredRun) -> None:
@@ -49,7 +42,7 @@ class _Tally:
             self.unique[source] += targets[here][firsts][times[windows] == 0].sum()
             times[windows] += repeats.astype(np.uint32)
 
-    def faults(self, ledger: dict[str, Any]) -> Iterator[str]:
+    def faults(self, ledger: Ledger) -> Iterator[str]:
         for name, claimed in ledger["sources"].items():
             source = self.plan.source_numbers[name]
             times = self.times[source]
@@ -60,9 +53,9 @@ class _Tally:
                 "unique_tokens": self.unique[source],
                 "skipped_tokens": self.lost[source],
             }
-            for key, count in counted.items():
-                if claimed[key] != count:
-                    yield f"{name}: {key} is {claimed[key]:,} in the ledger, {count:,} by tally"
+            for key, claim in claimed.items():
+                if (count := counted.get(key, claim)) != claim:
+                    yield f"{name}: {key} is {claim:,} in the ledger, {count:,} by tally"
             begun = times[:: self.plan.run_length]  # a stream's later windows may be still to come
             if len(begun) and np.ptp(begun) > 1:
                 yield f"{name}: a window was repeated before its epoch ended"
@@ -76,14 +69,14 @@ class _Tally:
                     )
 
 
-def _replay(run: StoredRun, tally: _Tally) -> dict[int, tuple[str, int]]:
+def _replay(run: StoredRun, tally: _RowTally) -> dict[int, tuple[str, int]]:
     """Fill the tally. Returns the running digest and tokens at each step that the run recorded."""
     curriculum, recorded = run.curriculum, {line["step"] for line in run.metrics()} | {run.step}
     digest, tokens, totals = 0, 0, {0: ("0" * 16, 0)}
     with progress("audit", run.step, "steps") as advance:
         for steps in step_ranges(curriculum.plan, range(1, run.step + 1)):
             rows = addresses(curriculum, steps)
-            input_ids, target_ids = inputs_and_targets(read_rows(curriculum, rows), rows.length)
+            input_ids, target_ids = read_rows(curriculum, rows).ids()
             targets = np.count_nonzero(target_ids != PAD_TARGET, axis=1)
             tally.add(rows, targets)
             start = 0
@@ -121,7 +114,7 @@ def _record_faults(run: StoredRun, totals: dict[int, tuple[str, int]]) -> Iterat
             yield f"the log and the ledger disagree on whether step {line['step']:,} was skipped"
 
 
-def audit(run: StrPath) -> dict[str, Any]:
+def audit(run: StrPath) -> Ledger:
     """Prove a run's ledger from its shards, and return it; raise `LmprepError` on any difference.
 
     It hashes the shards, reads every batch again, compares the data digest with the one that the
@@ -131,7 +124,7 @@ def audit(run: StrPath) -> dict[str, Any]:
     curriculum = stored.curriculum
     faults = [fault for s in curriculum.shards for fault in file_faults(s.folder, s.manifest)]
     if not faults:
-        ledger, tally = ledger_at(curriculum, stored.step, stored.skipped), _Tally(stored)
+        ledger, tally = ledger_at(curriculum, stored.step, stored.skipped), _RowTally(stored)
         totals = _replay(stored, tally)
         faults = [*_record_faults(stored, totals), *tally.faults(ledger)]
     if faults:

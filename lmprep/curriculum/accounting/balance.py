@@ -1,21 +1,20 @@
 """A run's ledger, and what follows from it: repeats, and the balance from rows to tokens."""
 
 from collections import Counter
-from typing import Any
 
-from lmprep.curriculum.accounting.ledger import ledger_at
+from lmprep.curriculum.accounting.ledger import Ledger, ledger_at
 from lmprep.curriculum.accounting.run_folder import StoredRun
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.errors import LmprepError
 from lmprep.storage.files import StrPath
 
 
-def ledger(run: StrPath, *, step: int | None = None) -> dict[str, Any]:
+def ledger(run: StrPath, *, step: int | None = None) -> Ledger:
     """What a run's latest weights have seen of each source, or had seen after `step` steps."""
     return ledger_of(StoredRun(run), step)
 
 
-def ledger_of(run: StoredRun, step: int | None = None) -> dict[str, Any]:
+def ledger_of(run: StoredRun, step: int | None = None) -> Ledger:
     if step is not None and not 0 <= step <= run.step:
         raise LmprepError(
             f"{run.folder} has a checkpoint up to step {run.step:,}; choose a step from 0 to "
@@ -24,7 +23,7 @@ def ledger_of(run: StoredRun, step: int | None = None) -> dict[str, Any]:
     return ledger_at(run.curriculum, run.step if step is None else step, run.skipped)
 
 
-def times_seen(curriculum: Curriculum, ledger: dict[str, Any], source: str) -> dict[int, int]:
+def times_seen(curriculum: Curriculum, ledger: Ledger, source: str) -> dict[int, int]:
     """How many of a source's trainable tokens were sampled 0, 1, 2... times."""
     plan, account, seen = curriculum.plan, ledger["sources"][source], Counter[int]()
 

@@ -1,20 +1,51 @@
 """What a run has seen after any step, by formula from its plan."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import NotRequired, TypedDict
 
 from lmprep.curriculum.order.curriculum import Curriculum
+from lmprep.curriculum.order.packings.base import PackingLosses
 from lmprep.curriculum.order.plan import Pin, Plan, PlanSegment
 
 
-def ledger_at(
-    curriculum: Curriculum, step: int, skipped: Iterable[Sequence[int]] = ()
-) -> dict[str, Any]:
+class SourceAccount(PackingLosses):
+    total_windows: int
+    sampled_windows: int
+    remaining_windows: int
+    available_tokens: int
+    edge_tokens: int
+    sampled_tokens: int
+    unique_tokens: int
+    skipped_tokens: int
+    epochs: float
+    coverage: float
+
+
+class PhaseAccount(TypedDict):
+    name: str
+    first_step: int
+    last_step: int
+    windows: dict[str, int]
+
+
+class AmendmentAccount(TypedDict):
+    step: int  # the steps that were done
+    changes: list[str]
+
+
+class Ledger(TypedDict):
+    steps: int
+    tokens: int
+    sources: dict[str, SourceAccount]
+    phases: list[PhaseAccount]
+    amendments: NotRequired[list[AmendmentAccount]]  # only if there are any
+
+
+def ledger_at(curriculum: Curriculum, step: int, skipped: Iterable[Sequence[int]] = ()) -> Ledger:
     """The ledger after `step` steps. `skipped` holds inclusive (first, last) ranges of steps.
 
     It shows only the sources, phases and amendments that had taken effect by then, so a later
-    amendment leaves it as it was. The key "amendments", [{"step": steps done, "changes": [text]}],
-    is there only if there are any. Only `documents` packing opens the shards.
+    amendment leaves it as it was. Only a packing that pads opens the shards.
     """
     plan = curriculum.plan
     plan.check_step(step, lowest=0)
@@ -22,22 +53,23 @@ def ledger_at(
     for first, last in _disjoint(skipped, step):
         before, after = (_sampled(plan, end)[0] for end in (first - 1, last))
         for name in plan.sources:
-            lost[name] += _targets(curriculum, name, after[name])
-            lost[name] -= _targets(curriculum, name, before[name])
+            lost[name] += curriculum.packing.targets(name, after[name])
+            lost[name] -= curriculum.packing.targets(name, before[name])
     sampled, distinct = _sampled(plan, step)
     sources = {
         pin.name: _account(curriculum, pin, sampled[pin.name], distinct[pin.name], lost[pin.name])
         for pin in plan.pins
         if pin.since_step < max(step, 1)
     }
-    ledger = {
+    ledger: Ledger = {
         "steps": step,
         "tokens": sum(source["sampled_tokens"] for source in sources.values()),
         "sources": sources,
         "phases": [_phase(plan, s, step) for s in plan.segments if s.first_step <= step],
     }
-    amendments = [amendment.model_dump() for amendment in plan.amendments if amendment.step < step]
-    return ledger | {"amendments": amendments} if amendments else ledger
+    if made := [amendment for amendment in plan.amendments if amendment.step < step]:
+        ledger["amendments"] = [{"step": a.step, "changes": list(a.changes)} for a in made]
+    return ledger
 
 
 def _disjoint(ranges: Iterable[Sequence[int]], step: int) -> Iterable[tuple[int, int]]:
@@ -65,26 +97,13 @@ def _sampled(plan: Plan, step: int) -> tuple[dict[str, int], dict[str, int]]:
     )
 
 
-def _targets(curriculum: Curriculum, source: str, windows: int) -> int:
-    """The real targets in a source's first `windows`."""
-    plan = curriculum.plan
-    if plan.packing != "documents" or not windows:
-        return windows * plan.seq_len
-    epochs, rest = divmod(windows, plan.pin(source).windows)
-    if not rest:
-        return epochs * plan.pin(source).available_tokens
-    documents = curriculum.documents(source)
-    return documents.drawn_targets(plan.shuffles, plan.source_numbers[source], windows)
-
-
 def _account(
     curriculum: Curriculum, pin: Pin, sampled: int, distinct: int, skipped_tokens: int
-) -> dict[str, Any]:
-    sampled_tokens = _targets(curriculum, pin.name, sampled)
-    unique_tokens = (
-        sampled_tokens if distinct == sampled else _targets(curriculum, pin.name, distinct)
-    )
-    account = {
+) -> SourceAccount:
+    packing = curriculum.packing
+    sampled_tokens = packing.targets(pin.name, sampled)
+    unique_tokens = sampled_tokens if distinct == sampled else packing.targets(pin.name, distinct)
+    return {
         "total_windows": pin.windows,
         "sampled_windows": sampled,
         "remaining_windows": pin.windows - distinct,
@@ -95,15 +114,11 @@ def _account(
         "skipped_tokens": skipped_tokens,
         "epochs": round(sampled / max(pin.windows, 1), 4),
         "coverage": round(distinct / max(pin.windows, 1), 4),
+        **packing.losses(pin, sampled * curriculum.plan.seq_len - sampled_tokens),
     }
-    if curriculum.plan.packing == "documents":
-        account["short_tokens"] = pin.short_tokens
-        account["cropped_tokens"] = pin.cropped_tokens
-        account["padding_tokens"] = sampled * curriculum.plan.seq_len - sampled_tokens
-    return account
 
 
-def _phase(plan: Plan, segment: PlanSegment, step: int) -> dict[str, Any]:
+def _phase(plan: Plan, segment: PlanSegment, step: int) -> PhaseAccount:
     last = min(step, segment.last_step)
     part = last % plan.run_length
     begun, ended = plan.segment_draws(segment, last), plan.segment_draws(segment, last - part)

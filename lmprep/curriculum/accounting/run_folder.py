@@ -11,7 +11,7 @@ import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypedDict
 
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.curriculum.recipe.training_settings import ScheduleSettings
@@ -25,7 +25,14 @@ METRICS_NAME = "metrics.jsonl"
 EVENTS_NAME = "events.jsonl"
 CHECKPOINTS_NAME = "checkpoints"
 
-HeldOut = dict[str, dict[str, Any]]  # source -> loss, perplexity, bits_per_byte
+
+class SourceScore(TypedDict):
+    loss: float
+    perplexity: float
+    bits_per_byte: float | None
+
+
+HeldOutScores = dict[str, SourceScore]
 
 
 class SchedulePiece(Record):
@@ -66,7 +73,7 @@ class RunManifest(Manifest):
     started_from: str | None  # the path given to `--from`, relative to the run
 
     def stored_files(self) -> list[FileRecord]:
-        return []  # they change as the run goes on, so checkpoints vouch for them
+        return []  # they change as the run goes on, so each checkpoint has their hashes
 
 
 class CheckpointManifest(Manifest):
@@ -95,7 +102,7 @@ def checkpoint_step(checkpoint: Path) -> int:
 
 
 def list_checkpoints(run: Path) -> list[Path]:
-    """Oldest first, sound or not."""
+    """Oldest first, whole or not."""
     found = (run / CHECKPOINTS_NAME).glob("step-*")
     return sorted((p for p in found if re.fullmatch(r"step-\d{8,}", p.name)), key=checkpoint_step)
 
@@ -108,7 +115,7 @@ def checkpoint_faults(checkpoint: Path) -> list[str]:
     return [fault for file in manifest.files if (fault := file.fault(checkpoint))]
 
 
-def latest_sound(checkpoints: list[Path], run: Path) -> Path:
+def latest_whole(checkpoints: list[Path], run: Path) -> Path:
     """The last of `checkpoints` whose hashes hold, with a warning for each one passed over."""
     for checkpoint in reversed(checkpoints):
         if not (faults := checkpoint_faults(checkpoint)):
@@ -117,7 +124,7 @@ def latest_sound(checkpoints: list[Path], run: Path) -> Path:
             f"checkpoint {checkpoint.name} is damaged; falling back to the one before. {faults[0]}"
         )
     raise LmprepError(
-        f"{run / CHECKPOINTS_NAME} holds no sound checkpoint; restore one from a copy, "
+        f"{run / CHECKPOINTS_NAME} holds no whole checkpoint; restore one from a copy, "
         "or train into a new folder"
     )
 
@@ -172,7 +179,7 @@ def _log_fault(run: Path, mark: FileRecord) -> str | None:
 
 
 class StoredRun:
-    """A run as it stands on disk. Its counters are those of the latest sound checkpoint."""
+    """A run as it stands on disk. Its counters are those of the latest whole checkpoint."""
 
     def __init__(self, folder: StrPath) -> None:
         self.folder = Path(folder)
@@ -186,7 +193,7 @@ class StoredRun:
     def checkpoint(self) -> Path:
         if (checkpoints := self.checkpoints()) and (lost := self.lost_checkpoint()):
             warn(f"{lost} is missing; falling back to the checkpoint before")
-        return latest_sound(checkpoints, self.folder)
+        return latest_whole(checkpoints, self.folder)
 
     @cached_property
     def progress(self) -> Progress:
@@ -214,7 +221,7 @@ class StoredRun:
     def events(self) -> list[dict[str, Any]]:
         return read_log(self.folder / EVENTS_NAME)
 
-    def evaluations(self) -> dict[int, HeldOut]:
+    def evaluations(self) -> dict[int, HeldOutScores]:
         """Held-out results by step, beginning with the weights that the run started from."""
         return {r["step"]: r["eval"] for r in (*self.events(), *self.metrics()) if "eval" in r}
 
@@ -228,7 +235,7 @@ class StoredRun:
         return None
 
     def faults(self) -> list[str]:
-        """Every checkpoint's files, and the logs as far as a checkpoint vouches for them."""
+        """Every checkpoint's files, and the logs as far as a checkpoint has their hashes."""
         checkpoints = self.checkpoints()
         faults = [] if checkpoints else [f"{self.folder / CHECKPOINTS_NAME} holds no checkpoint"]
         if lost := self.lost_checkpoint():

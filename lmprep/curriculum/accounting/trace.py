@@ -1,11 +1,10 @@
 """From a step to the input rows in it, and from an input row to its steps."""
 
-from typing import Any
-
-import numpy as np
+from itertools import islice
+from typing import NotRequired, TypedDict
 
 from lmprep.curriculum.accounting.run_folder import StoredRun
-from lmprep.curriculum.order.addresses import addresses, steps_that_drew
+from lmprep.curriculum.order.addresses import addresses, by_source, steps_that_drew
 from lmprep.errors import LmprepError, suggest
 from lmprep.progress import note
 from lmprep.shards.manifest import SPLITS
@@ -13,33 +12,46 @@ from lmprep.shards.reader import Shards
 from lmprep.storage.files import StrPath
 
 
-def trace_step(run: StrPath, step: int) -> dict[str, Any]:
-    """The documents that each row of a step holds tokens of, as input or as target.
+class TracedDocument(TypedDict):
+    file: str
+    row: int
 
-    Returns `{"rows": [{"source", "documents": [{"file", "row"}]}]}`.
-    """
+
+class TracedRow(TypedDict):
+    source: str
+    documents: list[TracedDocument]
+
+
+class StepTrace(TypedDict):
+    rows: list[TracedRow]
+
+
+class DocumentTrace(TypedDict):
+    steps: list[int]
+    skipped: NotRequired[list[int]]  # those of `steps` that a guard skipped, if there are any
+
+
+def trace_step(run: StrPath, step: int) -> StepTrace:
+    """The documents that each row of a step holds tokens of, as input or as target."""
     stored = StoredRun(run)
     curriculum = stored.curriculum
     rows = addresses(curriculum, range(step, step + 1))
     if step > stored.step:
         note(f"the run's latest checkpoint is at step {stored.step:,}; this step is yet to come")
-    traced: dict[int, dict[str, Any]] = {}
-    for number in np.unique(rows.source).tolist():
-        source, here = curriculum.plan.sources[number], np.flatnonzero(rows.source == number)
-        sequence = curriculum.sequence(source)
-        touched = sequence.documents_in(rows.start[here], (rows.start + rows.length)[here])
+    names, spans = curriculum.plan.sources, rows.spans
+    traced = [TracedRow(source=names[number], documents=[]) for number in rows.source]
+    for number, here in by_source(rows.source[spans.row]):
+        sequence = curriculum.sequence(names[number])
+        touched = sequence.documents_in(spans.start[here], (spans.start + spans.length)[here])
         origins = iter(sequence.origins(document for found in touched for document in found))
-        for row, found in zip(here.tolist(), touched, strict=True):
-            documents = [dict(zip(("file", "row"), next(origins), strict=True)) for _ in found]
-            traced[row] = {"source": source, "documents": documents}
-    return {"rows": [traced[row] for row in sorted(traced)]}
+        for place, found in zip(spans.row[here], touched, strict=True):
+            for file, row in islice(origins, len(found)):
+                traced[place]["documents"].append({"file": file, "row": row})
+    return {"rows": traced}
 
 
-def trace_document(run: StrPath, file: str, row: int) -> dict[str, Any]:
-    """The steps so far that sampled any token of an input row. `file` is as `cat` prints it.
-
-    Returns `{"steps": [...]}`, and under "skipped" those that a guard skipped, if there are any.
-    """
+def trace_document(run: StrPath, file: str, row: int) -> DocumentTrace:
+    """The steps so far that sampled any token of an input row. `file` is as `cat` prints it."""
     stored = StoredRun(run)
     curriculum, source = stored.curriculum, file.partition("/")[0]
     if source not in curriculum.homes:
@@ -57,7 +69,7 @@ def trace_document(run: StrPath, file: str, row: int) -> dict[str, Any]:
     else:
         note(f"row {row:,} of {file} {_why_absent(curriculum.shards_of(source), file, row)}")
     skipped = sorted(s for s in steps if any(first <= s <= last for first, last in stored.skipped))
-    return {"steps": sorted(steps)} | ({"skipped": skipped} if skipped else {})
+    return {"steps": sorted(steps), "skipped": skipped} if skipped else {"steps": sorted(steps)}
 
 
 def _why_absent(shards: Shards, file: str, row: int) -> str:

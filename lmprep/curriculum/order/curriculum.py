@@ -2,14 +2,12 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from lmprep.curriculum.order.packings.documents import Documents
+from lmprep.curriculum.order.packings.base import HeldOutTokens
+from lmprep.curriculum.order.packings.registry import PACKINGS
 from lmprep.curriculum.order.pinning import pinned_sequence
 from lmprep.curriculum.order.plan import ORDER_VERSION, Plan
 from lmprep.curriculum.recipe.settings import Recipe, exact
@@ -20,21 +18,6 @@ from lmprep.tokenize.info import TokenizerInfo
 
 if TYPE_CHECKING:
     from lmprep.tokenize.loading import Tokenizer
-
-
-@dataclass(frozen=True)
-class HeldOut:
-    """A source's held-out tokens: those of `sequence` from `start` on. There may be none."""
-
-    sequence: TokenSequence
-    start: int
-
-    @property
-    def tokens(self) -> int:
-        return self.sequence.tokens - self.start
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        return self.sequence.read(self.start + start, self.start + stop)
 
 
 class Curriculum:
@@ -57,10 +40,10 @@ class Curriculum:
         self.homes = homes  # each source's shard folder; an amended recipe may no longer list it
         self.recipe_folder = recipe_folder  # where a user's model is looked for
         self.file_keys = list(file_keys)  # see `amending.inherit`
+        self.packing = PACKINGS[plan.packing](plan, self.sequence)
         self.warnings: list[str] = []  # from `prepare`, for its caller to print once
         self._opened = {shards.folder.resolve(): shards for shards in opened}
         self._sequences: dict[tuple[str, str], TokenSequence] = {}
-        self._documents: dict[str, Documents] = {}
 
     def shards_of(self, source: str) -> Shards:
         if source not in self.homes:
@@ -109,21 +92,12 @@ class Curriculum:
             self._sequences[source, split] = pinned_sequence(shards, self.plan.pin(source), split)
         return self._sequences[source, split]
 
-    def validation(self, source: str) -> HeldOut:
+    def held_out(self, source: str) -> HeldOutTokens:
         """The source's `val_tail` if it gave one up, else its held-out split."""
         pin = self.plan.pin(source)
         if pin.tail_tokens:
-            return HeldOut(self.sequence(source), pin.tokens - pin.tail_tokens)
-        return HeldOut(self.sequence(source, "val"), 0)
-
-    def documents(self, source: str) -> Documents:
-        """The rows of a source under `documents` packing."""
-        if source not in self._documents:
-            plan, pin = self.plan, self.plan.pin(source)
-            bounds = self.sequence(source).document_bounds()
-            trained = bounds[bounds <= pin.tokens - pin.tail_tokens]
-            self._documents[source] = Documents(trained, plan.seq_len, plan.min_tokens)
-        return self._documents[source]
+            return HeldOutTokens(self.sequence(source), pin.tokens - pin.tail_tokens)
+        return HeldOutTokens(self.sequence(source, "val"), 0)
 
     def warning_steps(self) -> dict[str, int]:
         """The step at which each source reaches `data.warn_epochs`, for those that do."""

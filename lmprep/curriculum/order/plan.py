@@ -10,7 +10,7 @@ from functools import cached_property
 
 from lmprep.curriculum.order.mixing import Mixer
 from lmprep.curriculum.order.permutation import Shuffles
-from lmprep.curriculum.recipe.settings import Packing
+from lmprep.curriculum.recipe.settings import PackingName
 from lmprep.errors import LmprepError
 from lmprep.storage.records import Record
 
@@ -66,7 +66,7 @@ class Plan(Record):
     order_version: int
     seed: int
     seq_len: int
-    packing: Packing
+    packing: PackingName
     run_length: int  # 1 except for streams
     min_tokens: int
     crop_limits: tuple[int, int]  # a 32-bit hash below these keeps the start, the end; else any

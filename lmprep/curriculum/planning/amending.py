@@ -1,7 +1,7 @@
 """What a recipe takes over from the run that it continues, and what it may not change."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.curriculum.order.plan import Plan
@@ -44,7 +44,21 @@ def inherit(table: Table, parent: Curriculum) -> Table:
     return merged(old, table)
 
 
-def _differences(old: Any, new: Any, where: tuple[str | int, ...]) -> Iterator[str]:
+class Change(NamedTuple):
+    """A key whose value differs between two recipes."""
+
+    where: tuple[str | int, ...]
+    how: str
+
+    @property
+    def table(self) -> str:
+        return str(self.where[0])
+
+    def __str__(self) -> str:
+        return f"{key_text(*self.where)}: {self.how}"
+
+
+def _differences(old: Any, new: Any, where: tuple[str | int, ...]) -> Iterator[Change]:
     if isinstance(old, dict) and isinstance(new, dict):
         for key in old | new:
             yield from _differences(old.get(key), new.get(key), (*where, key))
@@ -52,13 +66,13 @@ def _differences(old: Any, new: Any, where: tuple[str | int, ...]) -> Iterator[s
         for number, (before, after) in enumerate(zip(old, new, strict=True)):
             yield from _differences(before, after, (*where, number))
     elif where == ("phase",):
-        yield f"phase: changed from {len(old)} to {len(new)} phases"
+        yield Change(where, f"changed from {len(old)} to {len(new)} phases")
     elif old != new:
-        yield f"{key_text(*where)}: changed from {value_text(old)} to {value_text(new)}"
+        yield Change(where, f"changed from {value_text(old)} to {value_text(new)}")
 
 
-def recipe_changes(old: Recipe, new: Recipe) -> list[str]:
-    """A line for each key that differs, starting with the key. Shard paths are left out."""
+def recipe_changes(old: Recipe, new: Recipe) -> list[Change]:
+    """Shard paths are left out."""
     before, after = (r.model_dump(mode="json", exclude={"data": {"shards"}}) for r in (old, new))
     return list(_differences(before, after, ()))
 
@@ -75,7 +89,7 @@ def _mixture(recipe: Recipe | Draft) -> Table:
 
 def mixture_changes(old: Recipe, draft: Draft) -> list[str]:
     """The changes that can alter the data, and that an amendment may make."""
-    return list(_differences(_mixture(old), _mixture(draft), ()))
+    return [str(change) for change in _differences(_mixture(old), _mixture(draft), ())]
 
 
 def fixed_faults(old: Recipe, draft: Draft) -> list[str]:

@@ -5,20 +5,19 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from lmprep.curriculum.accounting.ledger import ledger_at
+from lmprep.curriculum.accounting.ledger import Ledger, ledger_at
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.curriculum.order.packings.documents import crop_limits
+from lmprep.curriculum.order.packings.registry import PACKINGS
 from lmprep.curriculum.order.pinning import (
     open_folders,
     pin_source,
     pinned_sequence,
-    run_length,
     tokenizer_hash,
-    why_empty,
 )
 from lmprep.curriculum.order.plan import ORDER_VERSION, Amendment, Pin, Plan
 from lmprep.curriculum.planning import amending
-from lmprep.curriculum.planning.segments import Request, lay_out
+from lmprep.curriculum.planning.segments import PlanRequest, lay_out
 from lmprep.curriculum.planning.shortage import shortage_faults
 from lmprep.curriculum.recipe.checks import Draft, checked, read_draft
 from lmprep.curriculum.recipe.defaults import training_defaults
@@ -40,7 +39,7 @@ from lmprep.storage.files import StrPath
 _TRAINING_TABLES = ("optimizer", "schedule", "guard", "checkpoint", "eval", "log")
 
 
-def plan(recipe: StrPath, *, overrides: Sequence[str] = ()) -> dict[str, Any]:
+def plan(recipe: StrPath, *, overrides: Sequence[str] = ()) -> Ledger:
     """Check a recipe, and return the ledger that its run will have at the end.
 
     `overrides` are "KEY=VALUE" strings, as for `--set`. Nothing is read but the manifests and,
@@ -68,11 +67,11 @@ def prepare(
     window never change. Nothing is printed: see the result's `warnings`.
     """
     path = Path(recipe_path)
-    return prepare_table(read_table(path), path, overrides, Start(parent, at_step, amend))
+    return prepare_table(read_table(path), path, overrides, Continuation(parent, at_step, amend))
 
 
 @dataclass(frozen=True)
-class Start:
+class Continuation:
     """What a recipe follows on from; by default, nothing."""
 
     parent: Curriculum | None = None
@@ -88,16 +87,18 @@ class _Findings:
 
 
 def prepare_table(
-    table: Table, path: Path, overrides: Sequence[str] = (), start: Start | None = None
+    table: Table, path: Path, overrides: Sequence[str] = (), start: Continuation | None = None
 ) -> Curriculum:
     """`prepare`, for the tables of a recipe that would be at `path`."""
-    start, found = start or Start(), _Findings()
+    start, found = start or Continuation(), _Findings()
     parent, file_keys = start.parent, amending.mixture_keys(table)
     apply_overrides(table, overrides)
     if parent:
         table = amending.inherit(table, parent)
     draft = read_draft(table, path.parent, found.faults)
-    folders = open_folders(draft.folders, found.faults)
+    folders, faults = open_folders(draft.folders)
+    found.faults += [f"data.shards: {fault}" for fault in faults]
+    folders = [] if faults else folders
     planned = _plan(draft, folders, start, found) if folders else None
     if draft.model and draft.data and folders:
         found.faults += draft.model.faults(
@@ -108,7 +109,7 @@ def prepare_table(
     recipe = _resolve(table, draft, planned, found.faults)
     if parent and recipe and not start.amend:
         changes = amending.recipe_changes(parent.recipe, recipe)
-        guarded = [change for change in changes if change.startswith(("optimizer.", "schedule."))]
+        guarded = [change for change in changes if change.table in ("optimizer", "schedule")]
         found.faults += [f"{change}. {amending.USE_AMEND}" for change in guarded]
     if found.faults:
         raise RecipeError(path, found.faults)
@@ -154,11 +155,13 @@ def _resolve(table: Table, draft: Draft, planned: Plan | None, faults: list[str]
     return Recipe.model_validate({"seed": draft.seed, **parts, **tables})
 
 
-def _plan(draft: Draft, folders: list[Shards], start: Start, found: _Findings) -> Plan | None:
+def _plan(
+    draft: Draft, folders: list[Shards], start: Continuation, found: _Findings
+) -> Plan | None:
     offered = {name: shards for shards in folders for name in shards.sources}
     known = {*offered, *(start.parent.plan.sources if start.parent else ())}
-    unknown = [(key, name) for key, name in draft.mentions if name not in known]
-    found.faults += [f"{key}: unknown source; {suggest(name, known)}" for key, name in unknown]
+    unknown = [mention for mention in draft.mentions if mention.source not in known]
+    found.faults += [f"{m.key}: unknown source; {suggest(m.source, known)}" for m in unknown]
     found.homes.update(offered)
     if start.parent:
         fixed = amending.fixed_faults(start.parent.recipe, draft) + amending.tokenizer_faults(
@@ -172,8 +175,8 @@ def _plan(draft: Draft, folders: list[Shards], start: Start, found: _Findings) -
     if not (draft.phases and draft.train):
         return None
     blank = _blank_plan(draft.seed, draft.data, folders, pins)
-    request = Request(blank, draft.data, draft.phases, draft.train, frozenset(offered))
-    if any(key.startswith("phase") for key, _ in unknown):
+    request = PlanRequest(blank, draft.data, draft.phases, draft.train, frozenset(offered))
+    if any(mention.in_phase for mention in unknown):
         return None
     if start.parent:
         return _continued(request, draft, start, found)
@@ -186,7 +189,7 @@ def _blank_plan(seed: int, data: DataSettings, folders: list[Shards], pins: list
         seed=seed,
         seq_len=data.seq_len,
         packing=data.packing,
-        run_length=run_length(data),
+        run_length=PACKINGS[data.packing].run_length(data),
         min_tokens=data.min_tokens,
         crop_limits=crop_limits(data.crop),
         vocab_size=folders[0].vocab_size,
@@ -198,7 +201,7 @@ def _blank_plan(seed: int, data: DataSettings, folders: list[Shards], pins: list
 
 
 def _pins(
-    data: DataSettings, offered: dict[str, Shards], start: Start, found: _Findings
+    data: DataSettings, offered: dict[str, Shards], start: Continuation, found: _Findings
 ) -> list[Pin] | None:
     """The parent's sources, and then the others by name. None if one of them is faulty."""
     parent, pins, faults = start.parent, [], []
@@ -233,7 +236,7 @@ def _appended(shards: Shards, pin: Pin) -> list[str]:
     ]
 
 
-def _extended(request: Request, found: _Findings) -> Plan | None:
+def _extended(request: PlanRequest, found: _Findings) -> Plan | None:
     layout = lay_out(request)
     faults = layout.faults + shortage_faults(request, layout)
     found.faults += faults
@@ -243,7 +246,9 @@ def _extended(request: Request, found: _Findings) -> Plan | None:
     )
 
 
-def _continued(request: Request, draft: Draft, start: Start, found: _Findings) -> Plan | None:
+def _continued(
+    request: PlanRequest, draft: Draft, start: Continuation, found: _Findings
+) -> Plan | None:
     """The parent's plan if the request comes to the same data, or else an amendment of it."""
     assert start.parent
     parent, old = start.parent, start.parent.plan
@@ -251,7 +256,7 @@ def _continued(request: Request, draft: Draft, start: Start, found: _Findings) -
     if not start.amend:
         # Sources that turn up beside the run's own are no change to its recipe.
         in_use = {found.homes[name] for name in old.sources if name in found.homes}
-        named = {name for key, name in draft.mentions if key.startswith("phase")}
+        named = {mention.source for mention in draft.mentions if mention.in_phase}
         if idle := {name for name in added if found.homes[name] in in_use} - named:
             found.warnings.append(
                 f"the shards have new sources, which are ignored: {', '.join(sorted(idle))}; "
@@ -284,7 +289,7 @@ def _continued(request: Request, draft: Draft, start: Start, found: _Findings) -
     return _extended(replace(request, done=done), found)
 
 
-def _same_data(request: Request, old: Plan) -> bool:
+def _same_data(request: PlanRequest, old: Plan) -> bool:
     """Whether the request, made when the plan last changed, would have given this plan."""
     done = amending.cut(old, old.amendments[-1].step if old.amendments else 0)
     layout = lay_out(replace(request, done=done))
@@ -299,7 +304,8 @@ def _source_warnings(curriculum: Curriculum) -> list[str]:
     natural = any(phase.weights == "natural" for phase in curriculum.recipe.phase)
     for pin in planned.pins:
         if natural and not pin.windows:
-            warnings.append(f"{pin.name!r} is left out, as it {why_empty(pin, data)}")
+            why = curriculum.packing.why_empty(pin, data)
+            warnings.append(f"{pin.name!r} is left out, as it {why}")
     ends = planned.cursors_at(planned.steps)
     nearing = [
         f"{name!r} at step {step:,} (it ends at {ends[name] / planned.units(name):.2f})"

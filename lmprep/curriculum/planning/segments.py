@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import cached_property
 
-from lmprep.curriculum.order.pinning import why_empty
+from lmprep.curriculum.order.packings.registry import PACKINGS
 from lmprep.curriculum.order.plan import Plan, PlanSegment
 from lmprep.curriculum.planning.quotas import apportion, fill
 from lmprep.curriculum.recipe.settings import BUDGET_KEYS, DataSettings, Phase, exact
@@ -15,7 +15,7 @@ _MOST_TOKENS = 10**18  # sample and draw numbers must fit 64 bits
 
 
 @dataclass(frozen=True)
-class Request:
+class PlanRequest:
     """What a recipe asks for after the steps that are done."""
 
     done: Plan  # every pin, but only the finished segments
@@ -78,7 +78,7 @@ class Layout:
     warnings: list[str] = field(default_factory=list)
 
 
-def lay_out(request: Request) -> Layout:
+def lay_out(request: PlanRequest) -> Layout:
     layout = Layout(faults=_weight_faults(request) + _epochs_faults(request))
     if request.natural:
         ends = _phase_ends(request, _budget_steps(request, layout), layout)
@@ -87,7 +87,7 @@ def lay_out(request: Request) -> Layout:
     return layout
 
 
-def _weight_faults(request: Request) -> list[str]:
+def _weight_faults(request: PlanRequest) -> list[str]:
     done, faults = request.done, []
     for number, phase in enumerate(request.phases):
         for name in request.weights(phase):
@@ -101,7 +101,7 @@ def _weight_faults(request: Request) -> list[str]:
     return faults
 
 
-def _epochs_faults(request: Request) -> list[str]:
+def _epochs_faults(request: PlanRequest) -> list[str]:
     """Whatever keeps an `epochs` budget from drawing every window exactly that often."""
     budget, faults = request.train.epochs, []
     if budget is None:
@@ -133,11 +133,12 @@ def _epochs_faults(request: Request) -> list[str]:
     return faults
 
 
-def _empty(request: Request, name: str) -> str:
-    return f"{name!r} {why_empty(request.done.pin(name), request.data)}"
+def _empty(request: PlanRequest, name: str) -> str:
+    data = request.data
+    return f"{name!r} {PACKINGS[data.packing].why_empty(request.done.pin(name), data)}"
 
 
-def _budget_steps(request: Request, layout: Layout) -> int:
+def _budget_steps(request: PlanRequest, layout: Layout) -> int:
     """The plan's last step. Every budget counts from step 1."""
     train, done, length = request.train, request.done, request.done.run_length
     key, step_tokens = f"train.{request.budget_key}", train.batch_size * done.seq_len
@@ -160,7 +161,7 @@ def _budget_steps(request: Request, layout: Layout) -> int:
     return steps
 
 
-def _too_small(request: Request) -> str:
+def _too_small(request: PlanRequest) -> str:
     done, batch_size = request.done, request.train.batch_size
     if done.steps:
         return f"the budget counts from step 1, and {done.steps:,} steps have used it up; raise it"
@@ -173,7 +174,7 @@ def _too_small(request: Request) -> str:
     return f"one step takes {tokens:,} tokens; raise the budget, or lower train.batch_size"
 
 
-def _phase_ends(request: Request, steps: int, layout: Layout) -> list[int]:
+def _phase_ends(request: PlanRequest, steps: int, layout: Layout) -> list[int]:
     """Each phase's last step; for one that is over, the steps that are done."""
     done, batch_size = request.done, request.train.batch_size
     if steps <= done.steps:
@@ -198,7 +199,7 @@ def _phase_ends(request: Request, steps: int, layout: Layout) -> list[int]:
     return [max(end, done.steps) for end in ends]
 
 
-def _fill_phases(request: Request, ends: list[int], layout: Layout) -> None:
+def _fill_phases(request: PlanRequest, ends: list[int], layout: Layout) -> None:
     length, batch_size = request.done.run_length, request.train.batch_size
     cursors = dict(request.cursors)
     demand = {name: Fraction(draws) for name, draws in cursors.items()}  # as if nothing rounded
@@ -232,7 +233,7 @@ def _fill_phases(request: Request, ends: list[int], layout: Layout) -> None:
 
 
 def _quotas(
-    request: Request,
+    request: PlanRequest,
     number: int,
     draws: int,
     cursors: dict[str, int],
@@ -276,7 +277,7 @@ def _quotas(
 
 
 def _oversample_limits(
-    request: Request, weights: dict[str, Fraction], draws: int
+    request: PlanRequest, weights: dict[str, Fraction], draws: int
 ) -> dict[str, Fraction]:
     if request.data.max_oversample is None:
         return {}

@@ -4,14 +4,15 @@ import math
 from dataclasses import replace
 from fractions import Fraction
 
-from lmprep.curriculum.planning.segments import Layout, Request, lay_out
+from lmprep.curriculum.order.packings.registry import PACKINGS
+from lmprep.curriculum.planning.segments import Layout, PlanRequest, lay_out
 from lmprep.curriculum.recipe.settings import exact
 from lmprep.curriculum.recipe.tables import key_text, value_text
 
 _MOST_WEIGHT_TRIALS = 10  # each lays the plan out again, which adds up over hundreds of sources
 
 
-def shortage_faults(request: Request, layout: Layout) -> list[str]:
+def shortage_faults(request: PlanRequest, layout: Layout) -> list[str]:
     if not layout.short:
         return []
     plan = request.done.changed(segments=[*request.done.segments, *layout.segments])
@@ -35,7 +36,7 @@ def shortage_faults(request: Request, layout: Layout) -> list[str]:
             cap = math.ceil(Fraction(100 * needs[name], units)) / 100
             own_key = key_text("data", "sources", name, "max_epochs")
             fixes.insert(0, f"set {own_key} = {value_text(cap)}")
-        unit = "runs" if plan.packing == "streams" else plan.packing
+        unit = PACKINGS[plan.packing].UNIT
         faults.append(
             f"{key}: {name!r} runs out at step {step} of {plan.steps}: the plan needs "
             f"{needs[name]:,} of its {unit}, and the cap of {epochs:g} x {units:,} allows "
@@ -44,12 +45,12 @@ def shortage_faults(request: Request, layout: Layout) -> list[str]:
     return faults
 
 
-def _can_rebalance(request: Request) -> bool:
+def _can_rebalance(request: PlanRequest) -> bool:
     data = request.data.model_copy(update={"on_exhausted": "rebalance"})
     return not lay_out(replace(request, data=data)).short
 
 
-def _fitting_budget(request: Request, steps: int) -> list[str]:
+def _fitting_budget(request: PlanRequest, steps: int) -> list[str]:
     """The largest budget that overdraws no source, by bisection."""
     if request.train.epochs:
         return []
@@ -71,7 +72,7 @@ def _fitting_budget(request: Request, steps: int) -> list[str]:
     return [] if attempt(fits).faults else [f"lower the budget to train.{key} = {budget(fits)}"]
 
 
-def _fitting_weight(request: Request, layout: Layout, name: str, excess: int) -> list[str]:
+def _fitting_weight(request: PlanRequest, layout: Layout, name: str, excess: int) -> list[str]:
     """A weight that takes the whole excess off the phase that draws most of the source."""
     pairs = zip(layout.phases, layout.segments, strict=True)
     number, segment = max(pairs, key=lambda pair: pair[1].quotas.get(name, 0))

@@ -3,12 +3,13 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from lmprep.curriculum.recipe.settings import (
     BUDGET_KEYS,
+    PACKING_KEYS,
     DataSettings,
     Phase,
     Recipe,
@@ -29,7 +30,6 @@ _UNIONS = {
     "weights": '"natural", or numbers of at least 0 by source, such as { code = 1, web = 3 }',
     "crop": '"start", "end", "random", or weights such as { start = 2, random = 1 }',
 }
-_PACKING_KEYS = {"min_tokens": "documents", "crop": "documents", "stream_windows": "streams"}
 
 
 def _home_of(key: str) -> str | None:
@@ -93,6 +93,14 @@ def checked(
     return settings.model_validate({key: table[key] for key in table.keys() - bad})
 
 
+class Mention(NamedTuple):
+    """A key of a recipe that names a source."""
+
+    key: str
+    source: str
+    in_phase: bool
+
+
 @dataclass(frozen=True)
 class Draft:
     """The parts of a recipe that the plan follows from. None stands for a faulty part."""
@@ -103,7 +111,7 @@ class Draft:
     train: TrainSettings | None
     model: ModelSettings | None
     folders: list[Path]  # of shards
-    mentions: list[tuple[str, str]]  # each key that names a source, with that name
+    mentions: list[Mention]
 
 
 def read_draft(table: Table, folder: Path, faults: list[str]) -> Draft:
@@ -132,22 +140,24 @@ def _folders(table: Table, folder: Path) -> list[Path]:
     return [folder / name for name in names if isinstance(name, str)]
 
 
-def _mentions(table: Table) -> list[tuple[str, str]]:
-    mentions = [(key_text("data", "sources", n), n) for n in inner_table(table, "data", "sources")]
+def _mentions(table: Table) -> list[Mention]:
+    caps = inner_table(table, "data", "sources")
+    mentions = [Mention(key_text("data", "sources", name), name, False) for name in caps]
     phases = table.get("phase")
     for number, phase in enumerate(phases if isinstance(phases, list) else []):
         weights = inner_table(phase, "weights")
-        mentions += [(key_text("phase", number, "weights", name), name) for name in weights]
+        mentions += [Mention(key_text("phase", number, "weights", n), n, True) for n in weights]
     return mentions
 
 
 def _read_data(table: Any, faults: list[str]) -> DataSettings | None:
     vital = DataSettings.model_fields.keys() - {"warn_epochs"}
     data = checked(DataSettings, ["data"], table, faults, vital)
-    for key, packing in _PACKING_KEYS.items():
+    for key, packings in PACKING_KEYS.items():
         default = DataSettings.model_fields[key].default
-        if data and data.packing != packing and getattr(data, key) != default:
-            faults.append(f'data.{key}: it has no effect unless data.packing = "{packing}"')
+        if data and data.packing not in packings and getattr(data, key) != default:
+            names = " or ".join(map(value_text, packings))
+            faults.append(f"data.{key}: it has no effect unless data.packing = {names}")
     return data
 
 

@@ -20,7 +20,9 @@ from lmprep.storage.records import Record
 BUDGET_KEYS = ("tokens", "steps", "epochs")
 
 Weight = Annotated[float, Field(ge=0)]
-Packing = Literal["windows", "documents", "streams"]
+PackingName = Literal["windows", "documents", "streams"]
+# The keys of [data] that only some packings use.
+PACKING_KEYS = {"min_tokens": ["documents"], "crop": ["documents"], "stream_windows": ["streams"]}
 Crop = Literal["start", "end", "random"]
 Seed = Annotated[int, Field(ge=0, lt=2**63, strict=True)]
 
@@ -30,11 +32,11 @@ def exact(number: float) -> Fraction:
     return Fraction(repr(number))
 
 
-class _Table(Record):
+class _StrictTable(Record):
     model_config = ConfigDict(allow_inf_nan=False, strict=True)
 
 
-class SourceSettings(_Table):
+class SourceSettings(_StrictTable):
     """Settings of one source."""
 
     max_epochs: float | None = Field(
@@ -42,14 +44,14 @@ class SourceSettings(_Table):
     )
 
 
-class DataSettings(_Table):
+class DataSettings(_StrictTable):
     """Which tokens to train on, how to cut them into rows, and how often they may repeat."""
 
     shards: str | Annotated[list[str], Field(min_length=1)] = Field(
         description="A shard folder, or a list of them, relative to the recipe."
     )
     seq_len: int = Field(ge=1, lt=2**31, description="Targets in a full row.")
-    packing: Packing = Field(
+    packing: PackingName = Field(
         "windows",
         description="A row is a window that crosses documents, one padded document, "
         "or the next window of a stream.",
@@ -107,7 +109,7 @@ class DataSettings(_Table):
         return own or self.max_epochs or budget_epochs or 1, own is not None
 
 
-class Phase(_Table):
+class Phase(_StrictTable):
     """A stretch of the run with one mixture."""
 
     name: str | None = Field(

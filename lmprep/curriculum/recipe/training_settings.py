@@ -27,7 +27,7 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 OptimizerName = Literal["muon", "adamw", "adafactor", "adam8bit", "layerwise_sgd", "auto"]
 
 
-class _Table(Record):
+class _TrainingTable(Record):
     model_config = ConfigDict(allow_inf_nan=False)
 
     @field_validator("*", mode="before")
@@ -42,7 +42,7 @@ class _Table(Record):
         return value
 
 
-class TrainSettings(_Table):
+class TrainSettings(_TrainingTable):
     """The budget, the batch, and how a step is computed."""
 
     tokens: Count | None = Field(None, description='Budget in tokens, such as "3B".')
@@ -76,7 +76,7 @@ class TrainSettings(_Table):
     )
 
 
-class OptimizerSettings(_Table):
+class OptimizerSettings(_TrainingTable):
     """Peak rates and weight decay go by each parameter's role."""
 
     name: Annotated[OptimizerName, BeforeValidator(_lower_case)] = Field(
@@ -110,7 +110,7 @@ class OptimizerSettings(_Table):
     )
 
 
-class ScheduleSettings(_Table):
+class ScheduleSettings(_TrainingTable):
     """One factor that scales every rate."""
 
     name: Literal["cosine", "linear", "constant", "wsd"] = Field(
@@ -127,7 +127,7 @@ class ScheduleSettings(_Table):
     )
 
 
-class GuardSettings(_Table):
+class GuardSettings(_TrainingTable):
     """Clipping, and what to do about a bad step."""
 
     clip_norm: float = Field(1.0, ge=0, description="Limit on the gradient's norm; 0 is none.")
@@ -164,7 +164,7 @@ class GuardSettings(_Table):
     )
 
 
-class CheckpointSettings(_Table):
+class CheckpointSettings(_TrainingTable):
     """A run also saves when it starts, stops and ends."""
 
     every_steps: int = Field(1000, ge=0, description="Steps between saves; 0 is no periodic save.")
@@ -178,7 +178,7 @@ class CheckpointSettings(_Table):
     )
 
 
-class EvalSettings(_Table):
+class EvalSettings(_TrainingTable):
     """Held-out loss is also measured when a run starts and ends."""
 
     every_steps: int = Field(
@@ -187,7 +187,7 @@ class EvalSettings(_Table):
     windows: int = Field(64, ge=0, description="Held-out windows per source; 0 is no evaluation.")
 
 
-class LogSettings(_Table):
+class LogSettings(_TrainingTable):
     """What goes to `metrics.jsonl` and to trackers."""
 
     every_steps: int = Field(10, ge=1, description="Steps between lines.")

@@ -5,8 +5,9 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
+from lmprep.curriculum.order.packings.registry import PACKINGS
 from lmprep.curriculum.order.pinning import open_folders, pin_source
 from lmprep.curriculum.order.plan import Pin
 from lmprep.curriculum.planning.prepare import prepare_table
@@ -28,6 +29,16 @@ _ENOUGH_STEPS = 50  # with fewer, batches shrink
 _FEWEST_STEPS = 20  # with fewer even then, the data repeats
 
 
+class InitResult(TypedDict):
+    recipe: str
+    family: str
+    model_preset: str | None
+    parameters: int | None
+    seq_len: int
+    batch_size: int
+    steps: int
+
+
 def init_recipe(
     shards: StrPath | Sequence[StrPath],
     out: StrPath,
@@ -35,7 +46,7 @@ def init_recipe(
     preset: str | None = None,
     max_tokens: int | None = None,
     force: bool = False,
-) -> dict[str, Any]:
+) -> InitResult:
     """Write a commented recipe for one pass over one or more shard folders.
 
     The model and the batch suit the amount of data, or `max_tokens` if that is less. `preset`
@@ -50,9 +61,9 @@ def init_recipe(
         raise LmprepError(f"max_tokens is {max_tokens}; it must be at least 1")
     if path.is_dir():
         raise LmprepError(f"{path} is a folder; name a file, such as {path / 'recipe.toml'}")
-    faults: list[str] = []
-    if not (folders := open_folders([Path(name) for name in names], faults)):
-        raise LmprepError("\n".join(faults).replace("data.shards: ", "") or "name a shard folder")
+    folders, faults = open_folders([Path(name) for name in names])
+    if faults or not folders:
+        raise LmprepError("\n".join(faults) or "name a shard folder")
 
     chosen = PRESETS[preset] if preset else _by_size(folders, max_tokens)
     table = _fitted(chosen, folders, max_tokens)
@@ -131,7 +142,8 @@ def _fitted(preset: Preset, folders: list[Shards], max_tokens: int | None) -> Ta
     data = DataSettings(
         shards="",
         seq_len=preset.seq_len,
-        packing="documents" if preset.packing == "documents" else "windows",
+        packing=preset.packing,
+        stream_windows=1,  # the preset chooses it, once the sizes are known
         min_tokens=preset.tables(limits).get("data", {}).get("min_tokens", 2),
         val_tail=0.01,
     )
@@ -172,6 +184,7 @@ def _shrunk(
 ) -> Sizing:
     """Halve the batch and the rows until one epoch has enough steps, or they get absurd."""
     seq_len, batch_size = limits.seq_len, limits.batch_size
+    padded = PACKINGS[data.packing].PADS  # then shorter rows are no more rows
     while True:
         windows = {pin.name: pin.windows for pin in _pins(folders, data, seq_len) if pin.windows}
         steps = min(limits.steps, sum(windows.values()) // batch_size)
@@ -179,7 +192,7 @@ def _shrunk(
         sizing = replace(sizing, steps=_affordable(sizing, max_tokens))
         if sizing.steps >= _ENOUGH_STEPS:
             return sizing
-        shorter_helps = data.packing == "windows" or sizing.steps < steps
+        shorter_helps = not padded or sizing.steps < steps
         if batch_size > 4:
             batch_size //= 2
         elif seq_len > 32 and shorter_helps:
@@ -191,7 +204,7 @@ def _shrunk(
         elif seq_len > 1 and shorter_helps:
             seq_len //= 2
         else:
-            unit = "document" if data.packing == "documents" else "source"
+            unit = "document" if padded else "source"
             raise LmprepError(
                 f"{', '.join(str(shards.folder) for shards in folders)}: no {unit} has "
                 f"{data.min_tokens} tokens to train on; add more text"

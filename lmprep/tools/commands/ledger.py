@@ -4,7 +4,12 @@ from pathlib import Path
 
 import click
 
+from lmprep.curriculum.accounting.audit import audit
+from lmprep.curriculum.accounting.balance import ledger_of
+from lmprep.curriculum.accounting.run_folder import StoredRun
+from lmprep.curriculum.accounting.trace import DocumentTrace, StepTrace, trace_document, trace_step
 from lmprep.progress import note
+from lmprep.tools.ledger_tables import ledger_tables, sources_table
 from lmprep.tools.output import PATH, json_option, print_json, print_next, print_table
 from lmprep.tools.tables import latex, markdown
 
@@ -26,9 +31,6 @@ def ledger_command(run: Path, step: int | None, format: str, as_json: bool) -> N
     Example:
       lmprep ledger run --format latex > data-tables.tex
     """
-    from lmprep.curriculum.accounting.balance import ledger_of
-    from lmprep.curriculum.accounting.run_folder import StoredRun
-    from lmprep.tools.ledger_tables import ledger_tables
 
     stored = StoredRun(run)
     ledger = ledger_of(stored, step)
@@ -56,8 +58,6 @@ def audit_command(run: Path, as_json: bool) -> None:
     Example:
       lmprep audit run
     """
-    from lmprep.curriculum.accounting.audit import audit
-    from lmprep.tools.ledger_tables import sources_table
 
     ledger = audit(run)
     if as_json:
@@ -84,8 +84,8 @@ def trace_command(
       lmprep trace run --step 812
       lmprep trace run --file web/part-003.parquet --row 1204
     """
-    from lmprep.curriculum.accounting.trace import trace_document, trace_step
 
+    result: StepTrace | DocumentTrace
     if step is not None and file is None and row is None:
         result = trace_step(run, step)
         headers = ["batch row", "file", "row"]

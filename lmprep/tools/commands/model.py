@@ -2,11 +2,15 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
+from lmprep.curriculum.accounting.run_folder import SourceScore
 from lmprep.tools.output import PATH, json_option, print_json, print_next, print_table, printable
+
+if TYPE_CHECKING:  # it loads torch
+    from lmprep.train.evaluation.held_out_loss import Evaluation
 
 device_option = click.option(
     "--device",
@@ -17,8 +21,8 @@ device_option = click.option(
 )
 
 
-def print_scores(result: dict[str, Any]) -> None:
-    def row(name: str, scores: dict[str, Any]) -> list[str]:
+def print_scores(result: "Evaluation") -> None:
+    def row(name: str, scores: SourceScore) -> list[str]:
         bits = "unknown" if scores["bits_per_byte"] is None else f"{scores['bits_per_byte']:.4f}"
         return [name, f"{scores['loss']:.4f}", f"{scores['perplexity']:.5g}", bits]
 

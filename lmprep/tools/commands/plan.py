@@ -1,14 +1,17 @@
 """`lmprep init`, `lmprep plan` and `lmprep schema`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import click
 
+from lmprep.curriculum.accounting.ledger import Ledger, ledger_at
+from lmprep.curriculum.order.curriculum import Curriculum
+from lmprep.curriculum.planning.prepare import prepare
+from lmprep.curriculum.recipe.schema import recipe_schema
+from lmprep.curriculum.starter.first_recipe import init_recipe
+from lmprep.progress import warn
 from lmprep.tools.output import PATH, json_option, print_json, print_next, print_table
-
-if TYPE_CHECKING:
-    from lmprep.curriculum.order.curriculum import Curriculum
+from lmprep.units import format_count, parse_count
 
 
 @click.command("init")
@@ -39,8 +42,6 @@ def init_command(
     Example:
       lmprep init shards -o recipe.toml
     """
-    from lmprep.curriculum.starter.first_recipe import init_recipe
-    from lmprep.units import format_count, parse_count
 
     limit = None if max_tokens is None else parse_count(max_tokens)
     result = init_recipe(shards, out, preset=preset, max_tokens=limit, force=force)
@@ -49,7 +50,7 @@ def init_command(
     else:
         click.echo(
             f"{out}: {result['family']} {result['model_preset']} "
-            f"({format_count(result['parameters'])} parameters), {result['steps']:,} steps of "
+            f"({format_count(result['parameters'] or 0)} parameters), {result['steps']:,} steps of "
             f"{result['batch_size']:,} x {result['seq_len']:,} tokens"
         )
     print_next("plan", out)
@@ -70,9 +71,6 @@ def plan_command(recipe: Path, overrides: tuple[str, ...], as_json: bool) -> Non
     Example:
       lmprep plan recipe.toml --set train.tokens=3B
     """
-    from lmprep.curriculum.accounting.ledger import ledger_at
-    from lmprep.curriculum.planning.prepare import prepare
-    from lmprep.progress import warn
 
     curriculum = prepare(recipe, overrides)
     ledger = ledger_at(curriculum, curriculum.plan.steps)
@@ -88,8 +86,7 @@ def plan_command(recipe: Path, overrides: tuple[str, ...], as_json: bool) -> Non
     print_next("train", recipe, "-o", recipe.parent / "run", *flags)
 
 
-def _print_run(curriculum: "Curriculum", ledger: dict[str, Any]) -> None:
-    from lmprep.units import format_count
+def _print_run(curriculum: Curriculum, ledger: Ledger) -> None:
 
     recipe = curriculum.recipe
     parameters = recipe.model.parameter_count(curriculum.vocab_size)
@@ -100,18 +97,18 @@ def _print_run(curriculum: "Curriculum", ledger: dict[str, Any]) -> None:
         f"{recipe.model.family}{size}, {recipe.optimizer.name} at {recipe.optimizer.lr:g}, "
         f"{recipe.schedule.name} schedule"
     )
-    if recipe.data.packing == "documents":
-        padding, cropped, short = (
-            format_count(sum(source[f"{kind}_tokens"] for source in ledger["sources"].values()))
-            for kind in ("padding", "cropped", "short")
-        )
+    if curriculum.packing.PADS:
+        accounts = ledger["sources"].values()
+        padding = format_count(sum(account["padding_tokens"] for account in accounts))
+        cropped = format_count(sum(account["cropped_tokens"] for account in accounts))
+        short = format_count(sum(account["short_tokens"] for account in accounts))
         click.echo(
             f"{padding} slots are padding; an epoch loses {cropped} tokens to cropping "
             f"and {short} in short documents"
         )
 
 
-def _print_phases(curriculum: "Curriculum", ledger: dict[str, Any]) -> None:
+def _print_phases(curriculum: Curriculum, ledger: Ledger) -> None:
     for segment, phase in zip(curriculum.plan.segments, ledger["phases"], strict=True):
         total = sum(phase["windows"].values())
         rows = [
@@ -123,8 +120,7 @@ def _print_phases(curriculum: "Curriculum", ledger: dict[str, Any]) -> None:
         print_table(("source", "requested", "actual", "windows"), rows, title)
 
 
-def _print_sources(curriculum: "Curriculum", ledger: dict[str, Any]) -> None:
-    from lmprep.units import format_count
+def _print_sources(curriculum: Curriculum, ledger: Ledger) -> None:
 
     recipe = curriculum.recipe
     rows = [
@@ -152,7 +148,6 @@ def schema_command() -> None:
     Example:
       lmprep schema > recipe.schema.json
     """
-    from lmprep.curriculum.recipe.schema import recipe_schema
 
     print_json(recipe_schema())
     print_next("init", "SHARDS", "-o", "recipe.toml")

@@ -3,16 +3,18 @@
 import os
 import signal
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import click
 
+from lmprep.curriculum.accounting.run_folder import HeldOutScores
 from lmprep.tools.output import PATH, json_option, print_json, print_next, print_table
+from lmprep.train.result import TrainResult
 
 
-def print_summary(result: dict[str, Any]) -> None:
-    def figure(when: str, source: str, key: str) -> str:
-        value = result[when].get(source, {}).get(key)
+def print_summary(result: TrainResult) -> None:
+    def figure(scores: HeldOutScores, source: str, key: Literal["loss", "bits_per_byte"]) -> str:
+        value = scores[source][key] if source in scores else None
         return "-" if value is None else f"{value:.4f}"
 
     done = f"{result['steps']:,} of {result['total_steps']:,} steps, {result['tokens']:,} tokens"
@@ -25,9 +27,9 @@ def print_summary(result: dict[str, Any]) -> None:
                 source,
                 seen["sampled_tokens"],
                 f"{seen['epochs']:.4f}",
-                figure("eval_before", source, "loss"),
-                figure("eval_after", source, "loss"),
-                figure("eval_after", source, "bits_per_byte"),
+                figure(result["eval_before"], source, "loss"),
+                figure(result["eval_after"], source, "loss"),
+                figure(result["eval_after"], source, "bits_per_byte"),
             ]
             for source, seen in result["ledger"]["sources"].items()
         ],
@@ -35,7 +37,7 @@ def print_summary(result: dict[str, Any]) -> None:
     )
 
 
-def exit_if_signalled(result: dict[str, Any]) -> None:
+def exit_if_signalled(result: TrainResult) -> None:
     if result["stopped_by"] in ("SIGINT", "SIGTERM"):
         raise SystemExit(128 + signal.Signals[result["stopped_by"]])
 

@@ -10,6 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from lmprep.curriculum.accounting.ledger import PhaseAccount
 from lmprep.progress import printable
 from lmprep.tools.report.markup import Html, chart
 from lmprep.units import format_count
@@ -34,7 +35,7 @@ Curve = Mapping[int, float]  # by step
 
 class Timeline(NamedTuple):
     steps: int
-    phases: Sequence[dict[str, Any]]  # as in the ledger
+    phases: Sequence[PhaseAccount]  # as in the ledger
     marks: Mapping[str, Sequence[int]]  # steps, by a key of _MARKS
 
 

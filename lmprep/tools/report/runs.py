@@ -4,11 +4,11 @@ from collections import defaultdict
 from pathlib import Path
 
 from lmprep.curriculum.accounting.balance import ledger_of
-from lmprep.curriculum.accounting.ledger import ledger_at
-from lmprep.curriculum.accounting.run_folder import StoredRun
+from lmprep.curriculum.accounting.ledger import Ledger, ledger_at
+from lmprep.curriculum.accounting.run_folder import SourceScore, StoredRun
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.curriculum.planning.prepare import prepare
-from lmprep.tools.ledger_tables import Ledger, ledger_tables
+from lmprep.tools.ledger_tables import ledger_tables
 from lmprep.tools.report import charts
 from lmprep.tools.report.markup import Html, facts, section, table
 from lmprep.tools.tables import Table
@@ -81,7 +81,7 @@ def _loss_section(run: StoredRun, ledger: Ledger) -> Html:
     lines = (line for line in run.metrics() if line["step"] <= run.step)
     training = {line["step"]: line["loss"] for line in lines if line["loss"] is not None}
     figures = [charts.loss_chart("Training loss", {"all": training}, {"all": "#57606a"}, timeline)]
-    held_out: dict[str, dict[int, dict[str, float]]] = defaultdict(dict)
+    held_out: dict[str, dict[int, SourceScore]] = defaultdict(dict)
     for step, results in sorted(run.evaluations().items()):
         for name, result in results.items():
             if step <= run.step and result["loss"] is not None:

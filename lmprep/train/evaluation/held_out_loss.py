@@ -2,15 +2,15 @@
 
 import math
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lmprep.curriculum.accounting.run_folder import HeldOut
+from lmprep.curriculum.accounting.run_folder import HeldOutScores
 from lmprep.curriculum.order.curriculum import Curriculum
-from lmprep.curriculum.order.held_out import held_out_rows
+from lmprep.curriculum.order.rows import held_out_rows
 from lmprep.errors import LmprepError
 from lmprep.models.base import IGNORE, LanguageModel
 from lmprep.progress import warn
@@ -23,6 +23,11 @@ DEFAULT_WINDOWS = 64  # for a run that was trained without evaluation
 MAX_ROWS_AT_ONCE = 32  # the run may have spread its batch over many more devices than are here
 
 Rows = tuple[np.ndarray, np.ndarray]  # input ids and target ids, each [rows, seq_len]
+
+
+class Evaluation(TypedDict):
+    step: int
+    sources: HeldOutScores
 
 
 def _in_lanes(ids: np.ndarray, length: int, filler: int) -> Tensor:
@@ -66,9 +71,9 @@ def _scores(
     rows_at_once: int,
     world: World,
     lane_windows: int = 1,
-) -> HeldOut:
+) -> HeldOutScores:
     token_bytes = None if curriculum.eod_id is None else curriculum.tokenizer().token_bytes()
-    scores = {}
+    scores: HeldOutScores = {}
     for source, rows in sources.items():
         nats = _summed_loss(model, rows, lane_windows, rows_at_once, world)
         targets = rows[1][rows[1] != IGNORE]
@@ -89,7 +94,7 @@ def _held_out(curriculum: Curriculum, windows: int) -> dict[str, Rows]:
 
 def evaluate_model(
     model: LanguageModel, curriculum: Curriculum, *, windows: int, rows_at_once: int, world: World
-) -> HeldOut:
+) -> HeldOutScores:
     """The scores of each source that has held-out data. Every rank must call this.
 
     The caller chooses evaluation mode and the precision.
@@ -127,7 +132,7 @@ def _check_state(model: LanguageModel, curriculum: Curriculum, world: World, on_
             f"a {curriculum.recipe.model.family} model carries no state from one window to the "
             "next; leave out --carry-state"
         )
-    if not on_text and curriculum.recipe.data.packing != "streams":
+    if not on_text and not curriculum.packing.CONTINUES:
         raise LmprepError(
             '--carry-state needs consecutive windows, which only data.packing = "streams" holds '
             "out; give it a file with --text"
@@ -151,14 +156,12 @@ def evaluate(
     text: StrPath | None = None,
     carry_state: bool = False,
     device: str = "auto",
-) -> dict[str, Any]:
+) -> Evaluation:
     """Score a run's latest weights, or a checkpoint's, on each source's held-out windows.
 
     `windows` is the most per source, by default the recipe's `eval.windows`. With `text`, that
     file is scored instead, by default all of it. `carry_state` lets a stateful model remember
     from one window to the next. Under `torchrun` the ranks share the work.
-
-    Returns `{"step": N, "sources": {NAME: {"loss", "perplexity", "bits_per_byte"}}}`.
     """
     if windows is not None and windows < 1:
         raise LmprepError(f"--windows must be at least 1, not {windows}")

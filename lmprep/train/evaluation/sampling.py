@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from itertools import islice, takewhile
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
@@ -14,6 +14,13 @@ from lmprep.storage.files import StrPath
 from lmprep.train.checkpoints import load_model
 from lmprep.train.devices.world import join_world
 from lmprep.train.evaluation.held_out_loss import opening_id
+
+
+class Sample(TypedDict):
+    step: int
+    prompt: str
+    text: str  # the prompt and what follows it
+    ids: list[int]  # the new tokens
 
 
 def next_token_odds(logits: Tensor, temperature: float, top_k: int | None, top_p: float) -> Tensor:
@@ -49,14 +56,14 @@ def _continuation(
 
 
 def _check(tokens: int, temperature: float, top_k: int | None, top_p: float, seed: int) -> None:
-    for sound, rule in (
+    for holds, rule in (
         (tokens >= 1, f"--max-tokens must be at least 1, not {tokens}"),
         (0 <= temperature < math.inf, f"--temperature must be 0 or more, not {temperature}"),
         (top_k is None or top_k >= 1, f"--top-k must be at least 1, not {top_k}"),
         (0 < top_p <= 1, f"--top-p must be above 0 and at most 1, not {top_p}"),
         (0 <= seed < 2**63, f"--seed must be from 0 to 2^63 - 1, not {seed}"),
     ):
-        if not sound:
+        if not holds:
             raise LmprepError(rule)
 
 
@@ -70,13 +77,10 @@ def sample(
     top_p: float = 1.0,
     seed: int = 0,
     device: str = "auto",
-) -> dict[str, Any]:
+) -> Sample:
     """Continue `prompt` with a run's latest weights, or a checkpoint's, until the document ends.
 
     A `temperature` of 0 always takes the likeliest token. The same `seed` gives the same text.
-
-    Returns `{"step": N, "prompt", "text", "ids"}`: `text` is the prompt and what follows it, and
-    `ids` are the new tokens.
     """
     _check(max_tokens, temperature, top_k, top_p, seed)
     try:

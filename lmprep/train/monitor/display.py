@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from lmprep.curriculum.accounting.run_folder import HeldOut
+from lmprep.curriculum.accounting.run_folder import HeldOutScores
 from lmprep.progress import note, printable
 from lmprep.units import format_count, format_duration
 
@@ -26,7 +26,7 @@ class Status:
     seconds_left: float
     stats: dict[str, float]
     epochs: dict[str, float]
-    held_out: HeldOut
+    held_out: HeldOutScores
 
     def figures(self) -> str:
         rate = format_count(self.tokens_per_second)
@@ -76,7 +76,8 @@ def _panel(status: Status) -> Any:
     )
     most = max(1, *status.epochs.values())
     for name in status.most_used(SHOWN_SOURCES):
-        epochs, loss = status.epochs[name], status.held_out.get(name, {}).get("loss")
+        epochs = status.epochs[name]
+        loss = status.held_out[name]["loss"] if name in status.held_out else None
         bar = ProgressBar(most, epochs, width=12)
         sources.add_row(text(name), bar, f"{epochs:.3f}", "" if loss is None else f"{loss:.3f}")
     hidden = len(status.epochs) - SHOWN_SOURCES

@@ -33,7 +33,7 @@ def _append(path: Path, text: str, *, sync: bool) -> None:
                 os.fsync(file.fileno())
     except OSError as error:
         raise LmprepError(
-            f"cannot write {path} ({error.strerror}); mend that and run the same command again: "
+            f"cannot write {path} ({error.strerror}); fix that and run the same command again: "
             "the run resumes from its last checkpoint"
         ) from error
 
@@ -58,6 +58,6 @@ def rewind_logs(run: Path, step: int) -> None:
 
 
 def log_marks(run: Path) -> list[FileRecord]:
-    """The logs as they stand, for a checkpoint to vouch for."""
+    """The logs as they stand, for a checkpoint to record."""
     _append(run / METRICS_NAME, "", sync=True)
     return [FileRecord.of(run, name) for name in (METRICS_NAME, EVENTS_NAME)]

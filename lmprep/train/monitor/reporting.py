@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lmprep.curriculum.accounting.run_folder import HeldOut, Progress
+from lmprep.curriculum.accounting.run_folder import HeldOutScores, Progress
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.curriculum.order.plan import PlanSegment
 from lmprep.progress import note, warn
@@ -23,7 +23,7 @@ REFRESH_SECONDS = 0.5
 
 
 @dataclass
-class Tally:
+class StepSums:
     """Sums over a stretch of steps. Skipped ones add only their time."""
 
     steps: int = 0
@@ -83,14 +83,14 @@ class Reporter:
         self.folder, self.plan = folder, curriculum.plan
         self.trackers, self.show, self.live = trackers, show, is_live()
         self.warnings = _epoch_warnings(curriculum)
-        self.held_out: HeldOut = {}
-        self.session, self.logged, self.shown = Tally(), Tally(), Tally()
+        self.held_out: HeldOutScores = {}
+        self.session, self.logged, self.shown = StepSums(), StepSums(), StepSums()
         self._first_step_ended = 0.0
 
     def rewound(self) -> None:
-        self.logged, self.shown = Tally(), Tally()
+        self.logged, self.shown = StepSums(), StepSums()
 
-    def evaluated(self, step: int, held_out: HeldOut) -> None:
+    def evaluated(self, step: int, held_out: HeldOutScores) -> None:
         """For the results that come without a step: those of the starting weights."""
         self._track({"step": step, "eval": held_out})
         self._show_held_out(step, held_out)
@@ -110,7 +110,7 @@ class Reporter:
         *,
         lr: float,
         seconds: float,
-        held_out: HeldOut,
+        held_out: HeldOutScores,
         log: bool,
     ) -> None:
         for tally in (self.session, self.logged, self.shown):
@@ -123,11 +123,11 @@ class Reporter:
             record |= {"eval": held_out} if held_out else {}
             append_metrics(self.folder, record)
             self._track(record)
-            self.logged = Tally()
+            self.logged = StepSums()
         refresh = self.shown.seconds >= REFRESH_SECONDS if self.live else log
         if refresh:
             self.show(self._status(progress, lr))
-            self.shown = Tally()
+            self.shown = StepSums()
         self._show_held_out(progress.step, held_out)
 
     def _epochs(self, cursors: dict[str, int]) -> dict[str, float]:
@@ -178,7 +178,7 @@ class Reporter:
         for tracker in self.trackers:
             tracker.log(record["step"], _flat({k: v for k, v in record.items() if k != "step"}))
 
-    def _show_held_out(self, step: int, held_out: HeldOut) -> None:
+    def _show_held_out(self, step: int, held_out: HeldOutScores) -> None:
         self.held_out = held_out or self.held_out
         if held_out and not self.live:
             losses = ", ".join(f"{name} {found['loss']:.4f}" for name, found in held_out.items())

@@ -5,13 +5,96 @@ from functools import cached_property
 
 import numpy as np
 
+from lmprep.curriculum.order.packings.base import (
+    HeldOutTokens,
+    Packing,
+    PackingLosses,
+    RowSpans,
+    SourceCut,
+    before_tail,
+    spread,
+)
 from lmprep.curriculum.order.permutation import Shuffles, keyed_hash, make_key
-from lmprep.curriculum.recipe.settings import exact
+from lmprep.curriculum.order.plan import Pin
+from lmprep.curriculum.recipe.settings import DataSettings, exact
+from lmprep.shards.reader import TokenSequence
 
 _BLOCK = 1 << 14  # draws between the running totals that `drawn_targets` keeps
 
 
-class Documents:
+class DocumentPacking(Packing):
+    UNIT = "documents"
+    PADS = True
+
+    @classmethod
+    def cut(cls, train: TokenSequence, val: TokenSequence, data: DataSettings) -> SourceCut:
+        bounds = train.document_bounds()
+        if data.val_tail and not (np.diff(val.document_bounds()) >= data.min_tokens).any():
+            # The tail is whole documents, and never the first.
+            ends = bounds.searchsorted(before_tail(train.tokens, data), "right")
+            bounds = bounds[: max(int(ends), 2)]
+        documents = _DocumentRows(bounds, data.seq_len, data.min_tokens)
+        return SourceCut(
+            tail_tokens=train.tokens - int(bounds[-1]),
+            windows=len(documents),
+            available_tokens=documents.available_tokens,
+            edge_tokens=len(documents),  # the first token of a row is never a target
+            short_tokens=documents.short_tokens,
+            cropped_tokens=documents.cropped_tokens,
+        )
+
+    @classmethod
+    def why_empty(cls, pin: Pin, data: DataSettings) -> str:
+        return f"has no document of {data.min_tokens:,} tokens or more; lower data.min_tokens"
+
+    def spans(self, source: str, windows: np.ndarray, samples: np.ndarray) -> RowSpans:
+        plan, documents = self.plan, self._rows(source)
+        lengths = documents.targets(windows) + 1
+        spare = documents.lengths[windows] - lengths
+        offsets = _crop_offsets(plan.seed, plan.crop_limits, samples, spare)
+        return RowSpans.one_each(documents.starts[windows] + offsets, lengths)
+
+    def windows_over(self, source: str, start: int, stop: int) -> np.ndarray:
+        starts = self._rows(source).starts
+        first = max(int(starts.searchsorted(start, "right")) - 1, 0)
+        return np.arange(first, starts.searchsorted(stop))
+
+    def targets(self, source: str, windows: int) -> int:
+        """Whole epochs need no index."""
+        plan, pin = self.plan, self.plan.pin(source)
+        epochs, rest = divmod(windows, max(pin.windows, 1))
+        if not rest:
+            return epochs * pin.available_tokens
+        return self._rows(source).drawn_targets(plan.shuffles, plan.source_numbers[source], windows)
+
+    def held_out_spans(self, held_out: HeldOutTokens, limit: int) -> RowSpans:
+        """A long document keeps its start."""
+        plan, bounds = self.plan, held_out.sequence.document_bounds()
+        documents = _DocumentRows(bounds[bounds >= held_out.start], plan.seq_len, plan.min_tokens)
+        chosen = spread(len(documents), limit)
+        return RowSpans.one_each(documents.starts[chosen], documents.targets(chosen) + 1)
+
+    def losses(self, pin: Pin, padding_tokens: int) -> PackingLosses:
+        return {
+            "short_tokens": pin.short_tokens,
+            "cropped_tokens": pin.cropped_tokens,
+            "padding_tokens": padding_tokens,
+        }
+
+    @cached_property
+    def _opened(self) -> dict[str, "_DocumentRows"]:
+        return {}
+
+    def _rows(self, source: str) -> "_DocumentRows":
+        if source not in self._opened:
+            plan, pin = self.plan, self.plan.pin(source)
+            bounds = self.sequence(source).document_bounds()
+            trained = bounds[bounds <= pin.tokens - pin.tail_tokens]
+            self._opened[source] = _DocumentRows(trained, plan.seq_len, plan.min_tokens)
+        return self._opened[source]
+
+
+class _DocumentRows:
     """The documents between `bounds` that are long enough to be rows. Row w is `numbers[w]`."""
 
     def __init__(self, bounds: np.ndarray, seq_len: int, min_tokens: int) -> None:
@@ -62,7 +145,7 @@ def crop_limits(crop: str | Mapping) -> tuple[int, int]:
     return 2**32 * start // total, 2**32 * (start + end) // total
 
 
-def crop_offsets(
+def _crop_offsets(
     seed: int, limits: tuple[int, int], samples: np.ndarray, spare: np.ndarray
 ) -> np.ndarray:
     """The tokens passed over in documents that are `spare` too long. Part of the stored order."""

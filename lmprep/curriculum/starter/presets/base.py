@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from lmprep.curriculum.recipe.settings import PackingName
+
 Tables = dict[str, Any]  # recipe keys, nested as in the file
 
 
@@ -23,7 +25,7 @@ class Preset:
 
     summary: str
     model: Tables
-    packing: str
+    packing: PackingName
     seq_len: int
     batch_size: int
     steps: int

@@ -1,0 +1,77 @@
+"""`windows` and `streams`: a source is cut every `seq_len` tokens, across document ends."""
+
+import numpy as np
+
+from lmprep.curriculum.order.packings.base import (
+    HeldOutTokens,
+    Packing,
+    RowSpans,
+    SourceCut,
+    before_tail,
+    spread,
+)
+from lmprep.curriculum.order.plan import Pin
+from lmprep.curriculum.recipe.settings import DataSettings
+from lmprep.shards.reader import TokenSequence
+
+
+class WindowPacking(Packing):
+    UNIT = "windows"
+
+    @classmethod
+    def cut(cls, train: TokenSequence, val: TokenSequence, data: DataSettings) -> SourceCut:
+        kept = train.tokens if val.tokens > data.seq_len else before_tail(train.tokens, data)
+        windows = max(kept - 1, 0) // data.seq_len
+        windows -= windows % cls.run_length(data)
+        available = windows * data.seq_len
+        return SourceCut(train.tokens - kept, windows, available, edge_tokens=kept - available)
+
+    @classmethod
+    def why_empty(cls, pin: Pin, data: DataSettings) -> str:
+        return _too_short(pin, "window", data.seq_len, "data.seq_len")
+
+    def spans(self, source: str, windows: np.ndarray, samples: np.ndarray) -> RowSpans:
+        return RowSpans.one_each(windows * self.plan.seq_len, self.plan.seq_len + 1)
+
+    def windows_over(self, source: str, start: int, stop: int) -> np.ndarray:
+        first, last = max(start - 1, 0) // self.plan.seq_len, (stop - 1) // self.plan.seq_len
+        return np.arange(first, min(last + 1, self.plan.pin(source).windows))
+
+    def targets(self, source: str, windows: int) -> int:
+        return windows * self.plan.seq_len
+
+    def held_out_spans(self, held_out: HeldOutTokens, limit: int) -> RowSpans:
+        """Less than one window gives one padded row."""
+        seq_len = self.plan.seq_len
+        windows = max((held_out.tokens - 1) // seq_len, 1) if held_out.tokens > 1 else 0
+        starts = held_out.start + self._choose(windows, limit) * seq_len
+        return RowSpans.one_each(starts, min(held_out.tokens, seq_len + 1))
+
+    def _choose(self, windows: int, limit: int) -> np.ndarray:
+        return spread(windows, limit)
+
+
+class StreamPacking(WindowPacking):
+    """A row follows `data.stream_windows` consecutive windows, one each step."""
+
+    UNIT = "runs"
+    CONTINUES = True
+
+    @classmethod
+    def run_length(cls, data: DataSettings) -> int:
+        return data.stream_windows
+
+    @classmethod
+    def why_empty(cls, pin: Pin, data: DataSettings) -> str:
+        targets = data.seq_len * data.stream_windows
+        return _too_short(pin, "run of windows", targets, "data.seq_len or data.stream_windows")
+
+    def _choose(self, windows: int, limit: int) -> np.ndarray:
+        return np.arange(min(windows, limit))
+
+
+def _too_short(pin: Pin, unit: str, targets: int, keys: str) -> str:
+    return (
+        f"has {pin.tokens - pin.tail_tokens:,} training tokens, and one {unit} needs "
+        f"{targets + 1:,}; lower {keys}{' or data.val_tail' if pin.tail_tokens else ''}"
+    )

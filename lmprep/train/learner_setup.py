@@ -1,0 +1,77 @@
+"""Builds the model and its optimizers for a starting point, and says what they are."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from lmprep.curriculum.accounting.run_folder import (
+    CheckpointManifest,
+)
+from lmprep.curriculum.order.curriculum import Curriculum
+from lmprep.curriculum.recipe.training_settings import OptimizerSettings
+from lmprep.progress import note, warn
+from lmprep.train import checkpoints
+from lmprep.train.devices.parallel import Parallel
+from lmprep.train.devices.world import World
+from lmprep.train.learner import Learner, seed_torch
+from lmprep.train.optim.optimizers import Optimizers, choose_optimizer, device_bytes
+from lmprep.train.starting import StartingPoint
+from lmprep.units import format_bytes, format_count
+
+
+def parameter_count(model: torch.nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def _optimizer_settings(start: StartingPoint, parallel: Parallel) -> OptimizerSettings:
+    settings, world = start.curriculum.recipe.optimizer, parallel.world
+    if settings.name != "auto":
+        return settings
+
+    def choose() -> str:
+        earlier = None
+        if start.checkpoint and start.kind != "weights":
+            earlier = CheckpointManifest.read(start.checkpoint).optimizer
+        if earlier == "adamw" or (earlier == "adafactor" and not parallel.sharded):
+            note(f'optimizer.name = "auto" chose {earlier}, whose state is in the checkpoint')
+            return earlier
+        count, memory = parameter_count(parallel.model), device_bytes(world.device)
+        name = choose_optimizer(count, memory, parallel.sharded)
+        note(
+            f'optimizer.name = "auto" chose {name}, for {format_count(count)} parameters '
+            f"and {format_bytes(memory)} of memory"
+        )
+        return name
+
+    return settings.model_copy(update={"name": world.on_leader(choose)})
+
+
+def build_learner(
+    start: StartingPoint, recipe_folder: Path, world: World, stop_requested: Callable[[], bool]
+) -> Learner:
+    recipe = start.curriculum.recipe
+    seed_torch(world.device, recipe.seed, "weights")
+    model = checkpoints.new_model(start.curriculum)
+    if start.checkpoint is None:
+        model.load_pretrained(recipe_folder)
+    elif start.kind == "weights":
+        checkpoints.load_weights(model, start.checkpoint)
+    model.z_loss = recipe.guard.z_loss
+    parallel = Parallel(model.train(), recipe.train, world)
+    optimizers = Optimizers(model, _optimizer_settings(start, parallel), world, parallel.precision)
+    return Learner(parallel, optimizers, start.curriculum, stop_requested)
+
+
+def describe(learner: Learner, curriculum: Curriculum) -> None:
+    recipe, world = curriculum.recipe, learner.world
+    device = torch.cuda.get_device_name() if world.device.type == "cuda" else "cpu"
+    ranks = f"{world.size} x {device} ({recipe.train.parallel})" if world.size > 1 else device
+    note(
+        f"{recipe.model.family}, {parameter_count(learner.model):,} parameters; "
+        f"{learner.optimizers.name}; {learner.parallel.precision} on {ranks}"
+    )
+    rows, length = recipe.train.batch_size, recipe.data.seq_len
+    note(f"{curriculum.plan.steps:,} steps of {rows:,} x {length:,} tokens")
+    if recipe.train.parallel == "fsdp" and world.size == 1:
+        warn('train.parallel = "fsdp" shards nothing in one process; start several with torchrun')

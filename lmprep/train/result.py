@@ -1,0 +1,60 @@
+"""What `train` returns, read back from the run folder."""
+
+from pathlib import Path
+from typing import TypedDict
+
+from lmprep.curriculum.accounting.ledger import Ledger, ledger_at
+from lmprep.curriculum.accounting.run_folder import (
+    CheckpointManifest,
+    HeldOutScores,
+    StoredRun,
+    checkpoint_path,
+)
+from lmprep.curriculum.order.curriculum import Curriculum
+from lmprep.errors import LmprepError
+from lmprep.progress import warn
+
+
+class TrainResult(TypedDict):
+    steps: int
+    total_steps: int
+    tokens: int
+    data_digest: str
+    checkpoint: str | None  # None after a dry run
+    stopped_by: str | None  # None at the end of the plan, else "stop_after", "SIGTERM" or "SIGINT"
+    dry_run: bool
+    eval_before: HeldOutScores
+    eval_after: HeldOutScores
+    eval_after_step: int | None
+    ledger: Ledger
+
+
+def read_result(
+    out: Path, curriculum: Curriculum, step: int, signal_name: str | None
+) -> TrainResult:
+    steps, checkpoint = curriculum.plan.steps, checkpoint_path(out, step)
+    progress = CheckpointManifest.read(checkpoint).progress
+    held_out = {at: found for at, found in StoredRun(out).evaluations().items() if at <= step}
+    last = max(held_out) if len(held_out) > 1 else None
+    after = {} if last is None else held_out[last]
+    skipped = sum(stop - first + 1 for first, stop in progress.skipped)
+    if step == steps and (skipped == steps or any(s["loss"] is None for s in after.values())):
+        raise LmprepError(
+            f"{out} reached its last step without a usable model: its loss is not finite. Train "
+            "again in a new folder, with a lower optimizer.lr or a wider train.precision"
+        )
+    if skipped:
+        warn(f"{skipped:,} of {step:,} steps were skipped; the ledger has their tokens")
+    return {
+        "steps": step,
+        "total_steps": steps,
+        "tokens": progress.tokens,
+        "data_digest": progress.data_digest,
+        "checkpoint": str(checkpoint),
+        "stopped_by": None if step == steps else signal_name or "stop_after",
+        "dry_run": False,
+        "eval_before": held_out[min(held_out)] if held_out else {},
+        "eval_after": after,
+        "eval_after_step": last,
+        "ledger": ledger_at(curriculum, step, progress.skipped),
+    }
