@@ -38,7 +38,7 @@ def flat_copy(stream: BatchStream, path: Path) -> tuple[np.ndarray, np.ndarray]:
             file.writelines(chunk.tobytes() for chunk in sequence.chunks())
     firsts = np.cumsum([0, *(sequence.tokens for sequence in sequences)])
     rows = addresses(stream.curriculum, range(1, stream.steps + 1))
-    offsets = (firsts[rows.source] + rows.start).reshape(stream.steps, -1)
+    offsets = (firsts[rows.source] + rows.spans.start).reshape(stream.steps, -1)
     return np.memmap(path, sequences[0].dtype, "r"), offsets
 
 

@@ -6,11 +6,11 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from lmprep.curriculum.order.held_out import held_out_rows
 
 from benchmarks.harness import argument_parser, lmprep, prepared_shards, report
 from lmprep.curriculum.accounting.run_folder import StoredRun
 from lmprep.curriculum.order.curriculum import Curriculum
+from lmprep.curriculum.order.rows import held_out_rows
 from lmprep.models.base import IGNORE
 
 # Vocabulary (0 is bytes) and steps, for about a minute each on 2 cores.

@@ -15,7 +15,6 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from lmprep.train.run import Run
 
 from benchmarks.harness import argument_parser, in_turns, median_ratio, prepared_shards, report
 from lmprep.curriculum.planning.prepare import prepare
@@ -23,6 +22,7 @@ from lmprep.curriculum.stream import Batch, open_stream
 from lmprep.train.checkpoints import new_model
 from lmprep.train.devices.world import World
 from lmprep.train.optim.optimizers import Optimizers
+from lmprep.train.session import Session
 from lmprep.train.training import train_model
 
 WARM_UP_STEPS = 5
@@ -57,17 +57,17 @@ def bare_loop(recipe: Path, steps: int) -> float:
 
 
 def trainer(recipe: Path, steps: int, waits: list[float]) -> float:
-    starts, waited, begin_step = [], [], Run.begin_step
+    starts, waited, begin_step = [], [], Session.begin_step
 
-    def timed(run: Run) -> Batch:
+    def timed(session: Session) -> Batch:
         starts.append(time.perf_counter())
-        batch = begin_step(run)
+        batch = begin_step(session)
         waited.append(time.perf_counter() - starts[-1])
         return batch
 
     with (
         tempfile.TemporaryDirectory(dir=recipe.parent) as out,
-        mock.patch.object(Run, "begin_step", timed),
+        mock.patch.object(Session, "begin_step", timed),
         contextlib.redirect_stderr(io.StringIO()),
     ):
         train_model(recipe, out, stop_after=steps)

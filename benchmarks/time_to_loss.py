@@ -20,12 +20,12 @@ from itertools import pairwise
 from pathlib import Path
 
 import torch
-from lmprep.curriculum.order.held_out import held_out_rows
 
 from benchmarks import gpt2
 from benchmarks.harness import argument_parser, median_ratio, prepared_shards, report
 from lmprep.curriculum.accounting.run_folder import StoredRun
 from lmprep.curriculum.order.curriculum import Curriculum
+from lmprep.curriculum.order.rows import held_out_rows
 from lmprep.curriculum.planning.prepare import prepare
 from lmprep.curriculum.stream import open_stream
 from lmprep.storage.files import hash_json, write_atomic
