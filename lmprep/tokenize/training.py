@@ -10,8 +10,8 @@ import pyarrow as pa
 from lmprep.errors import LmprepError, suggest
 from lmprep.prep.corpus import CorpusManifest, Part
 from lmprep.progress import note
-from lmprep.storage.files import LOCK_NAME, StrPath, hash_json, locked
-from lmprep.storage.manifests import folder_kind
+from lmprep.storage.files import StrPath, hash_json
+from lmprep.storage.output_folder import open_output
 from lmprep.tokenize.base import Tokenizer
 from lmprep.tokenize.info import MODEL_NAME
 from lmprep.tokenize.manifest import ModelType, SourceReport, TokenizerManifest, TokenizerSettings
@@ -50,22 +50,25 @@ def train_tokenizer(
     if not parts:
         raise LmprepError(f"{corpus} has no training text; ingest some first")
     identity = hash_json([[part.source, part.file.hash] for part in parts])
-    _refuse_foreign(out)
-    with locked(out):
-        manifest = TokenizerManifest.read(out) if folder_kind(out) else None
+    with open_output(out, "tokenize", TokenizerManifest) as output:
+        if output.is_new:
+            output.check_free({MODEL_NAME})  # rather than after the training
+        manifest = output.previous
         if (
             manifest
             and (manifest.settings, manifest.corpus) == (settings, identity)
             and not any(file.fault(out) for file in manifest.stored_files())
         ):
             note(f"{out} is up to date")
+            output.finish(manifest)
         else:
             tokenizer, sources = _train(corpus, parts, settings)
-            _refuse_foreign(out, tokenizer.files[MODEL_NAME])
             manifest = TokenizerManifest(
-                settings=settings, corpus=identity, tokenizer=tokenizer.save(out), sources=sources
+                settings=settings, corpus=identity, tokenizer=tokenizer.info, sources=sources
             )
-            manifest.write(out)
+            with output.draft() as draft:
+                tokenizer.save(draft)
+                output.move_in(draft, manifest)
     return {
         "model_type": settings.model_type,
         "vocab_size": manifest.tokenizer.vocab_size,
@@ -105,20 +108,6 @@ def _settings(
     return TokenizerSettings(
         model_type=model_type, vocab_size=size, sample_bytes=budget, special=tokens
     )
-
-
-def _refuse_foreign(out: Path, model: bytes | None = None) -> None:
-    """A model with no manifest is ours only if a killed run left it, equal to `model`."""
-    kind, path = folder_kind(out), out / MODEL_NAME
-    if kind not in (None, TokenizerManifest.KIND):
-        raise LmprepError(f"{out} is a {kind} folder; choose another folder for the tokenizer")
-    if kind or not path.exists():
-        return
-    if not (out / LOCK_NAME).exists() or model not in (None, path.read_bytes()):
-        raise LmprepError(
-            f"as far as it can tell, lmprep did not write {path}; remove it, "
-            "or choose another folder for the tokenizer"
-        )
 
 
 def _default_sample_bytes(parts: list[Part], model_type: ModelType) -> int:
