@@ -4,6 +4,7 @@ Where a source's tokens lie (`spans` of `files`) is kept apart from what they ar
 so one reader serves `bin` shards, `pt` shards and other tools' files.
 """
 
+import gc
 import re
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, Self, TypedDict
@@ -128,6 +129,18 @@ class ShardsManifest(Manifest):
     sequences: list[SourceSplit]
     files: list[TokenFile]
     other_files: list[FileRecord] = Field(default_factory=list)
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        # Trillions of tokens mean 100,000s of objects here and no cycles. Searching them for
+        # garbage again and again, as they are made, would more than double the time.
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            return super().read(folder)
+        finally:
+            if collecting:
+                gc.enable()
 
     @classmethod
     def read_to_update(cls, folder: Path, command: str) -> Self:
