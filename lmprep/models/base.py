@@ -1,13 +1,15 @@
 """What the trainer, evaluation and sampling ask of a model."""
 
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-IGNORE = -100  # the target of a padded position
+from lmprep.errors import LmprepError
+from lmprep.models.settings import ModelSettings
+
+IGNORE = -100  # a target that is not scored: padding, or any other position of a row
 
 # embedding: an input table, tied to the head or not.  head: an untied output matrix.
 # matrix: a 2-D hidden weight, the only kind that Muon takes.
@@ -15,27 +17,62 @@ IGNORE = -100  # the target of a padded position
 Role = Literal["embedding", "head", "matrix", "other"]
 
 
-@dataclass
-class Output:
-    """Sums over real targets, so that micro-batches and ranks combine exactly."""
+class ModelInput(NamedTuple):
+    """The arguments of `LanguageModel.forward`."""
+
+    input_ids: Tensor
+    target_ids: Tensor
+    state: list[Tensor] | None
+    position_ids: Tensor | None
+    per_token: bool
+
+
+class Output(NamedTuple):
+    """Sums over real targets, so that micro-batches and ranks combine exactly.
+
+    It must stay a tuple: FSDP2 hooks the tensors that it finds in what a model returns.
+    """
 
     loss_sum: Tensor  # cross-entropy in nats: the loss that is reported
     extra_sum: Tensor | float = 0.0  # z-loss and the like: trained on, but not reported
+    token_losses: Tensor | None = None  # [rows, positions], 0 at IGNORE; it has no gradient
     # Figures for the log, as (numerator, denominator). The keys are the same at every call.
-    stats: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
-    state: list[Tensor] = field(default_factory=list)  # see `initial_state`
+    stats: dict[str, tuple[Tensor, Tensor]] = {}
+    state: list[Tensor] = []  # see `initial_state`
 
 
 class LanguageModel(nn.Module):
     """One loop trains every subclass. All tensors of ids are int64 [rows, positions]."""
 
+    settings: ModelSettings
     z_loss: float = 0.0  # weight of the squared log-partition in `extra_sum`; the trainer sets it
     compile_loss: bool = False  # likewise, when it compiles the blocks
+    may_skip_parameters: bool = False  # whether a step can leave some without a gradient
 
     def forward(
-        self, input_ids: Tensor, target_ids: Tensor, state: list[Tensor] | None = None
+        self,
+        input_ids: Tensor,
+        target_ids: Tensor,
+        state: list[Tensor] | None = None,
+        *,
+        position_ids: Tensor | None = None,
+        per_token: bool = False,
     ) -> Output:
-        """Score `target_ids`. Padding is on the right; without `state`, rows start afresh."""
+        """Score `target_ids`. This is the only call that works on a model sharded by FSDP2.
+
+        Without `state`, rows start afresh. `position_ids` go back to 0 where a document starts,
+        and each document is then read as if alone. `per_token` asks for `token_losses`.
+        """
+        if position_ids is not None and not self.settings.stops_at_documents:
+            raise LmprepError(
+                f"model.family: {self.settings.family} cannot keep apart the documents of a row, "
+                "so it takes no position_ids; leave them out, or use gpt"
+            )
+        output = self.score(ModelInput(input_ids, target_ids, state, position_ids, per_token))
+        return output if per_token else output._replace(token_losses=None)
+
+    def score(self, rows: ModelInput) -> Output:
+        """A family's part of `forward`."""
         raise NotImplementedError
 
     def logits(self, input_ids: Tensor) -> Tensor:
@@ -47,8 +84,8 @@ class LanguageModel(nn.Module):
         raise NotImplementedError
 
     def roles(self) -> dict[str, Role]:
-        """The role of each name in `named_parameters()`."""
-        raise NotImplementedError
+        """The role of each name in `named_parameters()`. A family adds its tables to these."""
+        return {name: "matrix" if p.ndim == 2 else "other" for name, p in self.named_parameters()}
 
     def repeated_blocks(self) -> list[nn.Module]:
         """The units to shard, recompute and compile. Each is run by calling it."""

@@ -1,17 +1,34 @@
-"""Makes the model that a recipe names."""
+"""Loads the parts of a family that need torch: the files beside its `settings.py`."""
 
-import importlib
+from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+from torch import Tensor
 
 from lmprep.models.base import LanguageModel
-from lmprep.models.custom.settings import CustomSettings
 from lmprep.models.settings import ModelSettings
+
+Weights = dict[str, Tensor]
+# (settings, weights, seq_len) -> the contents of `config.json`, and the weights renamed.
+Converter = Callable[[Any, Weights, int], tuple[dict[str, Any], Weights]]
+
+
+def _beside(family: type[ModelSettings], file: str) -> str:
+    return f"{family.__module__.removesuffix('.settings')}.{file}"
 
 
 def build_model(
     settings: ModelSettings, *, vocab_size: int, seq_len: int, eod_id: int | None
 ) -> LanguageModel:
     """A fresh model, initialised from torch's global random state."""
-    family = "custom" if isinstance(settings, CustomSettings) else settings.family
-    build = importlib.import_module(f"lmprep.models.{family}.model").build
+    build = import_module(_beside(type(settings), "model")).build
     model: LanguageModel = build(settings, vocab_size=vocab_size, seq_len=seq_len, eod_id=eod_id)
     return model
+
+
+def hugging_face_converter(family: type[ModelSettings]) -> Converter | None:
+    """`to_hugging_face` of the family's `hf.py`. It has none if transformers has no such model."""
+    module = _beside(family, "hf")
+    return import_module(module).to_hugging_face if find_spec(module) else None

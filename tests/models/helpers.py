@@ -1,4 +1,4 @@
-"""Toy models of the four families, in float64 and with noise on every weight."""
+"""Toy models, in float64 and with noise on every weight."""
 
 import random
 
@@ -57,7 +57,8 @@ def fresh_model(family, *, token_ids=VOCAB, seq_len=256, **keys):
 
 def toy_model(family, *, noise=0.3, **keys):
     """Several weights start as identities or zeros, which would hide a leak or a wrong formula."""
-    model = fresh_model(family, **TOY[family] | keys).double().eval()
+    sizes = TOY.get(family, {"width": 16, "layers": 2, "heads": 2})
+    model = fresh_model(family, **sizes | keys).double().eval()
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(noise * torch.randn_like(parameter))

@@ -17,7 +17,7 @@ PAGES = "models.md", "from-scripts.md"
 
 @pytest.mark.parametrize("page", PAGES)
 def test_keys_exist(page):
-    known = {"model.safetensors"}  # a file
+    known = {"model.safetensors", "model.py"}  # files
     known |= {f"model.{key}" for family in TOY for key in settings_class(family).model_fields}
     for table, field in Recipe.model_fields.items():
         known |= {f"{table}.{key}" for key in getattr(field.annotation, "model_fields", ())}

@@ -2,7 +2,6 @@ import math
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 from lmprep.errors import LmprepError
 from lmprep.models.building import build_model
@@ -79,13 +78,6 @@ def test_restarts_need_to_know_the_end_of_document_id():
     settings = resolve_model({"restart_at_documents": True})
     with pytest.raises(LmprepError, match=r"restart_at_documents.*--tokenizer"):
         build_model(settings, vocab_size=VOCAB, seq_len=SEQ_LEN, eod_id=None)
-
-
-def test_the_loss_is_the_cross_entropy_of_the_logits():
-    model, ids, targets = noisy(), tokens(SEQ_LEN), tokens(SEQ_LEN)
-    targets[0, 5:] = -100
-    expected = F.cross_entropy(model.logits(ids).flatten(0, 1), targets.flatten(), reduction="sum")
-    torch.testing.assert_close(model(ids, targets).loss_sum, expected)
 
 
 def test_a_fresh_model_guesses_uniformly():

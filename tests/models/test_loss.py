@@ -39,6 +39,8 @@ def test_both_losses_equal_plain_cross_entropy_with_gradients(rows, vocab, z_los
     for output in (chunked, logits_loss(hidden @ weight.T, targets, z_loss)):
         got = outcome(output.loss_sum, output.extra_sum, hidden, weight)
         torch.testing.assert_close(got, expected)
+        each = F.cross_entropy((hidden @ weight.T).mT, targets, reduction="none")
+        torch.testing.assert_close(output.token_losses, each)
 
 
 def test_rows_of_padding_alone_give_zero():

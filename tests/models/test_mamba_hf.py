@@ -60,7 +60,7 @@ def test_the_original_layout_loads(tmp_path):
 @pytest.mark.parametrize("keys", [{}, {"bias": True, "conv_bias": False, "expand": 3}])
 def test_converted_weights_load_in_transformers(tmp_path, keys):
     ours = toy_model("mamba", noise=0.1, **keys).float()
-    config, weights = to_hugging_face(ours)
+    config, weights = to_hugging_face(ours.settings, ours.state_dict(), 256)
     (tmp_path / "config.json").write_text(json.dumps(config))
     save_file(weights, tmp_path / "model.safetensors")
     same_logits(ours, MambaForCausalLM.from_pretrained(tmp_path))

@@ -15,7 +15,7 @@ def test_the_default_is_a_tiny_gpt():
 
 
 @pytest.mark.parametrize(("family", "preset"), PRESETS)
-def test_every_preset_is_sound_and_survives_being_stored(family, preset):
+def test_every_preset_has_no_fault_and_survives_being_stored(family, preset):
     model = resolve_model({"family": family, "preset": preset})
     assert model.faults(vocab_size=257, seq_len=256, packing="windows") == []
     assert resolve_model(model.model_dump(mode="json")) == model

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from dataclasses import replace
 
 import pytest
 import torch
@@ -93,16 +92,14 @@ def spoil(monkeypatch, model_class, calls):
     """Make the loss of these training calls, from 1, NaN. Gives the state that each call got."""
     forward, states = model_class.forward, []
 
-    def spoiled(self, input_ids, target_ids, state=None):
-        output = forward(self, input_ids, target_ids, state)
+    def spoiled(self, input_ids, target_ids, state=None, **options):
+        output = forward(self, input_ids, target_ids, state, **options)
         if not self.training:
             return output
         states.append(state)
-        return (
-            replace(output, loss_sum=output.loss_sum * torch.nan)
-            if len(states) in calls
-            else output
-        )
+        if len(states) in calls:
+            return output._replace(loss_sum=output.loss_sum * torch.nan)
+        return output
 
     monkeypatch.setattr(model_class, "forward", spoiled)
     return states

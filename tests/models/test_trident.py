@@ -162,14 +162,12 @@ def test_a_row_of_windows_learns_as_calls_that_pass_state_with_gradients():
 
 def test_state_is_taken_after_each_rows_last_real_symbol():
     model, ids = toy_model("trident"), text(3, 20)
-    start = model(ids.flip(1), ids).state
-    assert not any(tensor.requires_grad for tensor in start)
     targets = ids.clone()
     targets[1, 7:] = targets[2] = IGNORE
-    state = model(ids, targets, start).state
+    state, start = model(ids, targets).state, model.initial_state(3, ids.device)
+    assert not any(tensor.requires_grad for tensor in state)
     close([tensor[2] for tensor in state], [tensor[2] for tensor in start], 0)
-    alone = model.read(ids[1:2, :7], [tensor[1:2] for tensor in start]).state
-    close([tensor[1:2] for tensor in state], alone)
+    close([tensor[1:2] for tensor in state], model.read(ids[1:2, :7]).state)
 
 
 @given(

@@ -9,19 +9,23 @@ import torch
 from torch import Tensor, nn
 
 from lmprep.errors import LmprepError, suggest
-from lmprep.models.base import IGNORE, LanguageModel, Output, Role
+from lmprep.models.base import IGNORE, LanguageModel, ModelInput, Output, Role
 from lmprep.models.custom.settings import CustomSettings
 from lmprep.models.shared.loss import logits_loss
 
 
 class CustomModel(LanguageModel):
-    def __init__(self, module: nn.Module, name: str, vocab_size: int, seq_len: int) -> None:
-        super().__init__()
-        self.net, self.name, self.vocab_size, self.seq_len = module, name, vocab_size, seq_len
+    may_skip_parameters = True
 
-    def forward(
-        self, input_ids: Tensor, target_ids: Tensor, state: list[Tensor] | None = None
-    ) -> Output:
+    def __init__(
+        self, settings: CustomSettings, module: nn.Module, vocab_size: int, seq_len: int
+    ) -> None:
+        super().__init__()
+        self.settings, self.name = settings, settings.family
+        self.net, self.vocab_size, self.seq_len = module, vocab_size, seq_len
+
+    def score(self, rows: ModelInput) -> Output:
+        input_ids, target_ids = rows.input_ids, rows.target_ids
         if not hasattr(self.net, "training_loss"):
             return logits_loss(self.logits(input_ids), target_ids, self.z_loss)
         if self.z_loss:
@@ -31,7 +35,10 @@ class CustomModel(LanguageModel):
             )
         mean = self.net.training_loss(input_ids, target_ids)  # type: ignore[operator]
         count = (target_ids != IGNORE).sum()
-        return Output(torch.where(count > 0, mean.float() * count, 0))
+        loss_sum = torch.where(count > 0, mean.float() * count, 0)
+        if rows.per_token:  # `training_loss` gives only a mean
+            return logits_loss(self.logits(input_ids), target_ids, 0.0)._replace(loss_sum=loss_sum)
+        return Output(loss_sum)
 
     def logits(self, input_ids: Tensor) -> Tensor:
         if type(self.net).forward is nn.Module.forward:
@@ -122,4 +129,4 @@ def build(
             f"model.family: {settings.family} returned a {type(module).__name__}; "
             "it must return a torch.nn.Module that has parameters"
         )
-    return CustomModel(module, settings.family, vocab_size, seq_len)
+    return CustomModel(settings, module, vocab_size, seq_len)

@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import ConfigDict, Field
 
@@ -15,6 +15,7 @@ class CustomSettings(ModelSettings):
     """Any other key of `[model]` is kept, and reaches the user's function in its `config`."""
 
     model_config = ConfigDict(extra="allow")
+    WRAPPER_PREFIX: ClassVar[str] = "net."  # so that the user's own module loads an export
 
     preset: str = Field("", description="Passed to your function, if set.")
 
@@ -25,6 +26,10 @@ class CustomSettings(ModelSettings):
     @property
     def function(self) -> str:
         return self.family.partition(":")[2]
+
+    @property
+    def width_for_rates(self) -> int:
+        return 512  # a guess: the keys of a user's model can mean anything
 
     def config(self) -> dict[str, Any]:
         return self.model_dump(exclude={"family"} if self.preset else {"family", "preset"})

@@ -1,14 +1,13 @@
 """The default family: a pre-norm decoder with the shape and the arithmetic of Qwen3."""
 
-from dataclasses import dataclass
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lmprep.errors import LmprepError
-from lmprep.models.base import LanguageModel, Output, Role
+from lmprep.models.base import LanguageModel, ModelInput, Output, Role
 from lmprep.models.gpt.settings import GptSettings
+from lmprep.models.shared.decoding import Context, Memory, extended, remember
 from lmprep.models.shared.layers import (
     RMSNorm,
     Rope,
@@ -20,12 +19,6 @@ from lmprep.models.shared.layers import (
 from lmprep.models.shared.loss import head_loss
 
 NORM_EPS = 1e-6
-
-
-@dataclass(frozen=True)
-class Cache:
-    input_ids: Tensor  # the context so far
-    memories: list[list[Tensor]]  # for each block, the keys and values of that context
 
 
 class Attention(nn.Module):
@@ -41,18 +34,14 @@ class Attention(nn.Module):
         self.k_norm = RMSNorm(settings.head_size, NORM_EPS)
         nn.init.zeros_(self.o_proj.weight)
 
-    def forward(
-        self, x: Tensor, rope: Rope, mask: Tensor | None, memory: list[Tensor] | None
-    ) -> Tensor:
+    def forward(self, x: Tensor, rope: Rope, mask: Tensor | None, memory: Memory | None) -> Tensor:
         # Heads move ahead of positions only at the end, so that each step reads memory in order.
         q = self.q_norm(self.q_proj(x).unflatten(-1, (self.heads, -1)))
         k = self.k_norm(self.k_proj(x).unflatten(-1, (self.kv_heads, -1)))
         q, k = rotate_halves(q, rope).transpose(1, 2), rotate_halves(k, rope).transpose(1, 2)
         v = split_heads(self.v_proj(x), self.kv_heads)
-        if memory:
-            k, v = torch.cat((memory[0], k), dim=2), torch.cat((memory[1], v), dim=2)
         if memory is not None:
-            memory[:] = k, v
+            k, v = remember(memory, k, v)
         mixed = F.scaled_dot_product_attention(
             q, k, v, mask, is_causal=mask is None, enable_gqa=self.kv_heads < self.heads
         )
@@ -71,7 +60,7 @@ class FeedForward(nn.Module):
         return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
 
 
-class Block(nn.Module):
+class GptBlock(nn.Module):
     def __init__(self, settings: GptSettings) -> None:
         super().__init__()
         self.input_layernorm = RMSNorm(settings.width, NORM_EPS)
@@ -79,16 +68,26 @@ class Block(nn.Module):
         self.post_attention_layernorm = RMSNorm(settings.width, NORM_EPS)
         self.mlp = FeedForward(settings)
 
-    def forward(
-        self, x: Tensor, rope: Rope, mask: Tensor | None, memory: list[Tensor] | None
-    ) -> Tensor:
+    def forward(self, x: Tensor, rope: Rope, mask: Tensor | None, memory: Memory | None) -> Tensor:
         """When decoding, `memory` holds earlier keys and values and is given the new ones."""
         x = x + self.self_attn(self.input_layernorm(x), rope, mask, memory)
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
+def _attention_mask(places: Tensor, start: int, documents: Tensor | None) -> Tensor | None:
+    """Which keys each query from `start` on may see; None is the plain causal mask."""
+    if documents is None and not start:
+        return None
+    causal = places[start:, None] >= places
+    if documents is None:
+        return causal
+    return causal & (documents[:, None, start:, None] == documents[:, None, None, :])
+
+
 class Gpt(LanguageModel):
     """Parameters are named as in `Qwen3ForCausalLM`, less its `model.` prefix."""
+
+    settings: GptSettings
 
     def __init__(
         self, settings: GptSettings, vocab_size: int, seq_len: int, restart_after: int | None
@@ -96,64 +95,53 @@ class Gpt(LanguageModel):
         super().__init__()
         self.settings, self.seq_len, self.restart_after = settings, seq_len, restart_after
         self.embed_tokens = nn.Embedding(vocab_size, settings.width)
-        self.layers = nn.ModuleList(Block(settings) for _ in range(settings.layers))
+        self.layers = nn.ModuleList(GptBlock(settings) for _ in range(settings.layers))
         self.norm = RMSNorm(settings.width, NORM_EPS)
         self.lm_head = nn.Linear(settings.width, vocab_size, bias=False)
         nn.init.zeros_(self.lm_head.weight)
 
-    def _mask(self, input_ids: Tensor, start: int) -> Tensor | None:
-        """Which keys each query from `start` on may see; None is the plain causal mask."""
-        if self.restart_after is None and not start:
-            return None
-        positions = torch.arange(input_ids.shape[1], device=input_ids.device)
-        mask = positions[start:, None] >= positions
+    def _documents(self, input_ids: Tensor, position_ids: Tensor | None) -> Tensor | None:
+        """Which document of its row each token is in; None if a row is read as one text."""
+        if position_ids is not None:
+            return (position_ids == 0).cumsum(1)
         if self.restart_after is None:
-            return mask
+            return None
         # RoPE sees only distances, so hiding earlier documents restarts the positions too.
         ends = (input_ids == self.restart_after).long()
-        document = (ends.cumsum(1) - ends)[:, None]
-        return mask & (document[..., start:, None] == document[..., None, :])
+        return ends.cumsum(1) - ends
 
     def _hidden(
-        self, input_ids: Tensor, start: int = 0, memories: list[list[Tensor]] | None = None
+        self,
+        input_ids: Tensor,
+        start: int = 0,
+        memories: list[Memory] | None = None,
+        position_ids: Tensor | None = None,
     ) -> Tensor:
         """The final states of the positions from `start` on; `memories` hold those before."""
         x = self.embed_tokens(input_ids[:, start:])
-        positions = torch.arange(start, input_ids.shape[1], device=x.device)[:, None]
+        places = torch.arange(input_ids.shape[1], device=x.device)
+        positions = (places if position_ids is None else position_ids)[..., start:, None]
         rope = rope_angles(positions, self.settings.head_size, self.settings.rope_base, x.dtype)
-        mask = self._mask(input_ids, start)
+        mask = _attention_mask(places, start, self._documents(input_ids, position_ids))
         for number, block in enumerate(self.layers):
             x = block(x, rope, mask, memories[number] if memories else None)
         return self.norm(x)
 
-    def forward(
-        self, input_ids: Tensor, target_ids: Tensor, state: list[Tensor] | None = None
-    ) -> Output:
-        hidden, head = self._hidden(input_ids), self.lm_head.weight
-        return head_loss(hidden, head, target_ids, self.z_loss, compiled=self.compile_loss)
+    def score(self, rows: ModelInput) -> Output:
+        hidden = self._hidden(rows.input_ids, position_ids=rows.position_ids)
+        head = self.lm_head.weight
+        return head_loss(hidden, head, rows.target_ids, self.z_loss, compiled=self.compile_loss)
 
     def logits(self, input_ids: Tensor) -> Tensor:
         return self.lm_head(self._hidden(input_ids))
 
-    def decode(self, input_ids: Tensor, cache: Cache | None = None) -> tuple[Tensor, Cache]:
-        """The model knows no distance beyond `seq_len`, so a full context drops its older half.
-
-        The rest is read again: keys computed from dropped tokens are nothing it was trained on.
-        """
-        context = torch.cat((cache.input_ids, input_ids), dim=1) if cache else input_ids
-        if context.shape[1] > self.seq_len:
-            keep = min(max(self.seq_len // 2, input_ids.shape[1]), self.seq_len)
-            context, cache = context[:, -keep:], None
-        memories = [list(m) for m in cache.memories] if cache else [[] for _ in self.layers]
-        hidden = self._hidden(context, cache.input_ids.shape[1] if cache else 0, memories)
-        return self.lm_head(hidden[:, -1]), Cache(context, memories)
+    def decode(self, input_ids: Tensor, cache: Context | None = None) -> tuple[Tensor, Context]:
+        context, start = extended(cache, input_ids, self.seq_len, len(self.layers))
+        hidden = self._hidden(context.input_ids, start, context.memories)
+        return self.lm_head(hidden[:, -1]), context
 
     def roles(self) -> dict[str, Role]:
-        roles: dict[str, Role] = {
-            name: "matrix" if parameter.ndim == 2 else "other"
-            for name, parameter in self.named_parameters()
-        }
-        return roles | {"embed_tokens.weight": "embedding", "lm_head.weight": "head"}
+        return super().roles() | {"embed_tokens.weight": "embedding", "lm_head.weight": "head"}
 
     def repeated_blocks(self) -> list[nn.Module]:
         return list(self.layers)

@@ -5,7 +5,9 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from lmprep.models.settings import ModelSettings, rotary_head_faults
+from lmprep.models.settings import ModelSettings, RecipeTables, rotary_head_faults
+
+QUIET_BATCH = 16  # tokens in a batch, per step of the run; with fewer, gradient noise piles up
 
 
 def _ffn_width(width: int) -> int:
@@ -48,6 +50,30 @@ class GptSettings(ModelSettings):
     @property
     def head_size(self) -> int:
         return self.width // self.heads
+
+    @property
+    def stops_at_documents(self) -> bool:
+        return True
+
+    def training_defaults(
+        self, optimizer_name: str | None, *, steps: int, batch_tokens: int
+    ) -> RecipeTables:
+        if optimizer_name and optimizer_name != "muon":
+            return super().training_defaults(optimizer_name, steps=steps, batch_tokens=batch_tokens)
+        damping = min(1.0, batch_tokens / (QUIET_BATCH * max(steps, 1))) ** 0.25
+        optimizer = {
+            "name": "muon",
+            "lr": self.scaled_rate(0.035 * damping, 0.33),
+            "embedding_lr": self.scaled_rate(0.2 * damping, 0),
+            "head_lr": self.scaled_rate(0.012 * damping, 0.75),
+            "weight_decay": 0.01,
+            "embedding_weight_decay": 0.0,
+            "betas": [0.8, 0.95],
+            "momentum": 0.8 if steps < 300 else 0.9 if steps < 2000 else 0.95,
+        }
+        # The head and each block's outputs start at zero, so there is nothing to warm up.
+        schedule = {"name": "wsd", "warmup_steps": 0, "decay_fraction": 0.6, "min_lr_ratio": 0.05}
+        return {"optimizer": optimizer, "schedule": schedule}
 
     def faults(self, *, vocab_size: int, seq_len: int, packing: str) -> list[str]:
         faults = rotary_head_faults(self.width, self.heads)

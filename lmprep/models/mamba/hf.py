@@ -10,29 +10,25 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from lmprep.errors import LmprepError
-from lmprep.models.mamba.pretrained import (
-    CONFIG_KEYS,
-    FIXED_CONFIG,
-    find_file,
-    read_json,
-)
+from lmprep.models.mamba.pretrained import CONFIG_KEYS, FIXED_CONFIG, find_file, read_json
 from lmprep.models.mamba.settings import MambaSettings
 
 _PREFIX = "backbone."
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
-def to_hugging_face(model: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def to_hugging_face(
+    settings: MambaSettings, weights: dict[str, Tensor], seq_len: int
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The contents of `config.json`, and the weights by name. The tied head is not repeated."""
-    settings: MambaSettings = model.settings
     sizes = settings.model_dump() | {
-        "vocab_size": len(model.embeddings.weight),
+        "vocab_size": len(weights["embeddings.weight"]),
         "dt_rank": settings.step_rank,
     }
     config = {"architectures": ["MambaForCausalLM"], **FIXED_CONFIG}
     config |= {theirs: sizes[ours] for ours, (theirs, _) in CONFIG_KEYS.items()}
     config["intermediate_size"] = settings.expand * settings.width
-    return config, {_PREFIX + name: tensor for name, tensor in model.state_dict().items()}
+    return config, {_PREFIX + name: tensor for name, tensor in weights.items()}
 
 
 def _weight_files(pretrained: str, recipe_folder: Path) -> list[Path]:

@@ -7,19 +7,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lmprep.models.base import LanguageModel, Output, Role
+from lmprep.models.base import LanguageModel, ModelInput, Output, Role
 from lmprep.models.mamba.hf import load_hugging_face
 from lmprep.models.mamba.pretrained import NORM_EPS
 from lmprep.models.mamba.scan import SCANS, selective_scan
 from lmprep.models.mamba.settings import MambaSettings
 from lmprep.models.shared.convolution import depthwise_conv, with_history
+from lmprep.models.shared.decoding import Memory
 from lmprep.models.shared.layers import RMSNorm, at_least_fp32
 from lmprep.models.shared.loss import head_loss
 
-Memory = dict[str, Tensor]  # what one block keeps between calls when decoding
 
-
-class Mixer(nn.Module):
+class StateSpaceMixer(nn.Module):
     def __init__(self, settings: MambaSettings) -> None:
         super().__init__()
         inner = settings.expand * settings.width
@@ -56,11 +55,11 @@ class Mixer(nn.Module):
         return self.out_proj((self.D * signal + y).to(gate.dtype) * F.silu(gate))
 
 
-class Block(nn.Module):
+class MambaBlock(nn.Module):
     def __init__(self, settings: MambaSettings) -> None:
         super().__init__()
         self.norm = RMSNorm(settings.width, NORM_EPS)
-        self.mixer = Mixer(settings)
+        self.mixer = StateSpaceMixer(settings)
 
     def forward(self, x: Tensor, memory: Memory | None) -> Tensor:
         return x + self.mixer(self.norm(x), memory)
@@ -69,11 +68,13 @@ class Block(nn.Module):
 class Mamba(LanguageModel):
     """Parameters are named as in `MambaForCausalLM`, less its `backbone.` prefix."""
 
+    settings: MambaSettings
+
     def __init__(self, settings: MambaSettings, vocab_size: int) -> None:
         super().__init__()
         self.settings, self.vocab_size = settings, vocab_size
         self.embeddings = nn.Embedding(settings.vocab_size or vocab_size, settings.width)
-        self.layers = nn.ModuleList(Block(settings) for _ in range(settings.layers))
+        self.layers = nn.ModuleList(MambaBlock(settings) for _ in range(settings.layers))
         self.norm_f = RMSNorm(settings.width, NORM_EPS)
         nn.init.normal_(self.embeddings.weight, std=0.02)
 
@@ -83,11 +84,9 @@ class Mamba(LanguageModel):
             x = block(x, memories[number] if memories else None)
         return self.norm_f(x)
 
-    def forward(
-        self, input_ids: Tensor, target_ids: Tensor, state: list[Tensor] | None = None
-    ) -> Output:
-        hidden, head = self._hidden(input_ids), self.embeddings.weight
-        return head_loss(hidden, head, target_ids, self.z_loss, compiled=self.compile_loss)
+    def score(self, rows: ModelInput) -> Output:
+        hidden, head = self._hidden(rows.input_ids), self.embeddings.weight
+        return head_loss(hidden, head, rows.target_ids, self.z_loss, compiled=self.compile_loss)
 
     def logits(self, input_ids: Tensor) -> Tensor:
         return F.linear(self._hidden(input_ids), self.embeddings.weight)

@@ -1,14 +1,13 @@
 """Neon: attention gated by an average over depth, and convolutions that widen during training."""
 
-from dataclasses import dataclass
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lmprep.models.base import LanguageModel, Output, Role
+from lmprep.models.base import LanguageModel, ModelInput, Output, Role
 from lmprep.models.neon.settings import NeonSettings
 from lmprep.models.shared.convolution import depthwise_conv, with_history
+from lmprep.models.shared.decoding import Context, Memory, extended, remember
 from lmprep.models.shared.layers import (
     RMSNorm,
     Rope,
@@ -20,14 +19,6 @@ from lmprep.models.shared.layers import (
 from lmprep.models.shared.loss import head_loss
 
 ROPE_BASE = 10_000.0
-
-Memory = dict[str, Tensor]  # what one block keeps between calls when decoding
-
-
-@dataclass(frozen=True)
-class Cache:
-    input_ids: Tensor  # the context so far
-    memories: list[Memory]
 
 
 class GrowingConv(nn.Module):
@@ -50,7 +41,7 @@ class GrowingConv(nn.Module):
         return depthwise_conv(x, self.taps[:, : self.width].flip(1))
 
 
-class Block(nn.Module):
+class NeonBlock(nn.Module):
     def __init__(self, settings: NeonSettings) -> None:
         super().__init__()
         width, widest = settings.width, settings.widest_kernel
@@ -76,12 +67,11 @@ class Block(nn.Module):
         q, k, v = split_heads(qkv, 3 * self.heads).chunk(3, dim=1)
         q, k = rotate_neighbours(self.q_norm(q), rope), rotate_neighbours(self.k_norm(k), rope)
         mask = None
-        if memory and "keys" in memory:
-            k, v = torch.cat((memory["keys"], k), dim=2), torch.cat((memory["values"], v), dim=2)
+        if memory is not None:
+            k, v = remember(memory, k, v)
+        if k.shape[2] > q.shape[2]:
             positions = torch.arange(k.shape[2], device=k.device)
             mask = positions[-q.shape[2] :, None] >= positions
-        if memory is not None:
-            memory.update(keys=k, values=v)
         return merge_heads(F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None))
 
     def forward(
@@ -97,13 +87,14 @@ class Block(nn.Module):
 
 
 class Neon(LanguageModel):
+    settings: NeonSettings
     kernel_width: Tensor  # a buffer, so that it is saved and restored with the weights
 
     def __init__(self, settings: NeonSettings, vocab_size: int, seq_len: int) -> None:
         super().__init__()
         self.settings, self.seq_len = settings, seq_len
         self.embedding = nn.Embedding(vocab_size, settings.width)
-        self.blocks = nn.ModuleList(Block(settings) for _ in range(settings.layers))
+        self.blocks = nn.ModuleList(NeonBlock(settings) for _ in range(settings.layers))
         self.norm = RMSNorm(settings.width)
         self.register_buffer("kernel_width", torch.tensor(1))
         nn.init.uniform_(self.embedding.weight, -(settings.width**-0.5), settings.width**-0.5)
@@ -124,33 +115,23 @@ class Neon(LanguageModel):
             x, intent = block(x, intent, rope, memories[number] if memories else None)
         return self.norm(x)
 
-    def forward(
-        self, input_ids: Tensor, target_ids: Tensor, state: list[Tensor] | None = None
-    ) -> Output:
-        hidden, head = self._hidden(input_ids), self.embedding.weight
-        output = head_loss(hidden, head, target_ids, self.z_loss, compiled=self.compile_loss)
+    def score(self, rows: ModelInput) -> Output:
+        hidden, head = self._hidden(rows.input_ids), self.embedding.weight
+        output = head_loss(hidden, head, rows.target_ids, self.z_loss, compiled=self.compile_loss)
         taps = self.kernel_width.float()
-        output.stats = {"kernel_width": (taps, torch.ones_like(taps))}
-        return output
+        return output._replace(stats={"kernel_width": (taps, torch.ones_like(taps))})
 
     def logits(self, input_ids: Tensor) -> Tensor:
         return F.linear(self._hidden(input_ids), self.embedding.weight)
 
-    def decode(self, input_ids: Tensor, cache: Cache | None = None) -> tuple[Tensor, Cache]:
-        """As in `gpt`, a context beyond `seq_len` drops its older half and is read again."""
-        context = torch.cat((cache.input_ids, input_ids), dim=1) if cache else input_ids
-        if context.shape[1] > self.seq_len:
-            keep = min(max(self.seq_len // 2, input_ids.shape[1]), self.seq_len)
-            context, cache = context[:, -keep:], None
-        memories = [dict(m) for m in cache.memories] if cache else [{} for _ in self.blocks]
-        hidden = self._hidden(context, cache.input_ids.shape[1] if cache else 0, memories)
-        return F.linear(hidden[:, -1], self.embedding.weight), Cache(context, memories)
+    def decode(self, input_ids: Tensor, cache: Context | None = None) -> tuple[Tensor, Context]:
+        context, start = extended(cache, input_ids, self.seq_len, len(self.blocks))
+        hidden = self._hidden(context.input_ids, start, context.memories)
+        return F.linear(hidden[:, -1], self.embedding.weight), context
 
     def roles(self) -> dict[str, Role]:
-        roles: dict[str, Role] = {
-            name: "matrix" if parameter.ndim == 2 and not name.endswith(".taps") else "other"
-            for name, parameter in self.named_parameters()
-        }
+        roles = super().roles()
+        roles |= {name: "other" for name in roles if name.endswith(".taps")}
         return roles | {"embedding.weight": "embedding"}
 
     def repeated_blocks(self) -> list[nn.Module]:

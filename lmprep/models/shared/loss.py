@@ -1,4 +1,4 @@
-"""Cross-entropy and z-loss, as sums over the real targets."""
+"""Cross-entropy and z-loss, as sums over the real targets, and the loss of each token."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -21,10 +21,11 @@ def logits_loss(logits: Tensor, target_ids: Tensor, z_loss: float) -> Output:
     """The loss of logits [..., vocabulary] that a model has already made."""
     logits = logits.flatten(0, -2).to(at_least_fp32(logits.dtype))
     targets = target_ids.flatten()
-    loss_sum = F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="sum")
-    if not z_loss:
-        return Output(loss_sum)
-    return Output(loss_sum, z_loss * (logits.logsumexp(-1).square() * (targets != IGNORE)).sum())
+    scores = logits.log_softmax(-1)
+    loss_sum = F.nll_loss(scores, targets, ignore_index=IGNORE, reduction="sum")
+    losses = F.nll_loss(scores.detach(), targets, ignore_index=IGNORE, reduction="none")
+    z_sum = (logits.logsumexp(-1).square() * (targets != IGNORE)).sum() if z_loss else 0.0
+    return Output(loss_sum, z_loss * z_sum, losses.view_as(target_ids))
 
 
 def head_loss(
@@ -46,14 +47,14 @@ def head_loss(
     training = torch.is_grad_enabled() and (hidden.requires_grad or head_weight.requires_grad)
     score = partial(_compiled_score() if compiled else _score, z_loss=z_loss)
     with torch.autocast(device, enabled=False):
-        loss_sum, z_sum = _HeadLoss.apply(
+        loss_sum, z_sum, losses = _HeadLoss.apply(
             hidden.flatten(0, -2), head_weight, target_ids.flatten(), score, dtype, training
         )
-    return Output(loss_sum, z_loss * z_sum if z_loss else 0.0)
+    return Output(loss_sum, z_loss * z_sum if z_loss else 0.0, losses.view_as(target_ids))
 
 
 def _score(logits: Tensor, targets: Tensor, z_loss: float) -> tuple[Tensor, Tensor, Tensor]:
-    """Summed cross-entropy and squared log-partition, and the gradient at the logits.
+    """Each row's cross-entropy, the summed squared log-partition, and the gradient at the logits.
 
     Overwrites `logits`: on a CPU, fresh memory for each pass would cost more than the arithmetic.
     """
@@ -67,7 +68,7 @@ def _score(logits: Tensor, targets: Tensor, z_loss: float) -> tuple[Tensor, Tens
     factor = real * (1 + 2 * z_loss * log_partition) / total
     at_target = (target_logit - peak).exp() * factor - real.to(work.dtype)
     gradient = work.mul_(factor).to(logits.dtype).scatter_(1, picked, at_target.to(logits.dtype))
-    return loss.sum(), z.sum(), gradient
+    return loss[:, 0], z.sum(), gradient
 
 
 @cache
@@ -86,9 +87,10 @@ class _HeadLoss(torch.autograd.Function):
         score: Callable[[Tensor, Tensor], tuple[Tensor, Tensor, Tensor]],
         dtype: torch.dtype,
         training: bool,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, Tensor]:
         exact = at_least_fp32(dtype)
         loss_sum, z_sum = (hidden.new_zeros((), dtype=exact) for _ in range(2))
+        losses = hidden.new_empty(len(hidden), dtype=exact)
         if training:
             hidden_grad = torch.empty_like(hidden, dtype=exact)
             weight_grad = torch.zeros_like(weight, dtype=exact)
@@ -102,7 +104,8 @@ class _HeadLoss(torch.autograd.Function):
             states = hidden[chunk]
             logits = torch.mm(states, weight.T, out=room[: len(states)])
             loss, z, gradient = score(logits, targets[chunk])
-            loss_sum += loss
+            losses[chunk] = loss
+            loss_sum += loss.sum()
             z_sum += z
             if not training:
                 continue
@@ -111,10 +114,10 @@ class _HeadLoss(torch.autograd.Function):
                 weight_grad.addmm_(gradient.T, states)
             else:
                 weight_grad += gradient.T @ states
-        ctx.mark_non_differentiable(z_sum)
-        return loss_sum, z_sum
+        ctx.mark_non_differentiable(z_sum, losses)
+        return loss_sum, z_sum, losses
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, scale: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         hidden_grad, weight_grad = ctx.saved_tensors
         return hidden_grad * scale, weight_grad * scale, None, None, None, None

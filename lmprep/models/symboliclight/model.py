@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lmprep.models.base import IGNORE, LanguageModel, Output, Role
+from lmprep.models.base import IGNORE, LanguageModel, ModelInput, Output, Role
+from lmprep.models.shared.decoding import Memory
 from lmprep.models.shared.layers import (
     at_least_fp32,
     merge_heads,
@@ -24,12 +25,11 @@ ANCHORS = 4  # the first positions, which every later one may attend to
 ROPE_BASE = 10_000.0
 PRIOR_SCALE = 0.1
 DECAY_CHUNK = 64
-
-Memory = dict[str, Tensor]  # what one block keeps between calls when decoding
+HEAD_WEIGHTS = "head.out.weight", "head.prior_out.weight"
 
 
 @dataclass
-class Cache:
+class SpikingCache:
     position: int
     membrane: Tensor | None
     memories: list[Memory]
@@ -100,7 +100,7 @@ class WindowedAttention(nn.Module):
         return merge_heads(attended) * active[..., None]
 
 
-class Block(nn.Module):
+class SpikingBlock(nn.Module):
     def __init__(self, settings: SymbolicLightSettings) -> None:
         super().__init__()
         width = settings.width
@@ -156,18 +156,20 @@ class Head(nn.Module):
 
 
 class SymbolicLight(LanguageModel):
+    settings: SymbolicLightSettings
+
     def __init__(self, settings: SymbolicLightSettings, vocab_size: int) -> None:
         super().__init__()
         self.settings = settings
         self.embedding = nn.Embedding(vocab_size, settings.width)
         self.norm = nn.LayerNorm(settings.width)
-        self.blocks = nn.ModuleList(Block(settings) for _ in range(settings.layers))
+        self.blocks = nn.ModuleList(SpikingBlock(settings) for _ in range(settings.layers))
         self.head = Head(settings, vocab_size)
         for parameter in self.parameters():
             if parameter.ndim == 2:
                 nn.init.normal_(parameter, std=0.02)
 
-    def _encode(self, x: Tensor, cache: Cache | None) -> Tensor:
+    def _encode(self, x: Tensor, cache: SpikingCache | None) -> Tensor:
         if self.settings.encoder == "topk":
             share = 1 - Fraction(str(self.settings.topk_sparsity))
             return topk_spikes(x, max(1, math.floor(share * self.settings.width)))
@@ -176,7 +178,9 @@ class SymbolicLight(LanguageModel):
             cache.membrane = membrane
         return spikes
 
-    def _hidden(self, input_ids: Tensor, cache: Cache | None = None) -> tuple[Tensor, list[Tensor]]:
+    def _hidden(
+        self, input_ids: Tensor, cache: SpikingCache | None = None
+    ) -> tuple[Tensor, list[Tensor]]:
         """The last states, and each position's share of spikes after the encoder and each block."""
         x = self.norm(self.embedding(input_ids))
         spikes = self._encode(x, cache)
@@ -187,38 +191,34 @@ class SymbolicLight(LanguageModel):
             firing.append(spikes.detach().mean(-1, dtype=torch.float32))
         return x, firing
 
-    def forward(
-        self, input_ids: Tensor, target_ids: Tensor, state: list[Tensor] | None = None
-    ) -> Output:
-        x, firing = self._hidden(input_ids)
-        features, weight = self.head(x)
-        output = head_loss(features, weight, target_ids, self.z_loss, compiled=self.compile_loss)
-        real = (target_ids != IGNORE).float()
+    def score(self, rows: ModelInput) -> Output:
+        x, firing = self._hidden(rows.input_ids)
+        features, head = self.head(x)
+        output = head_loss(features, head, rows.target_ids, self.z_loss, compiled=self.compile_loss)
+        real = (rows.target_ids != IGNORE).float()
         silent, count = ((1 - torch.stack(firing)) * real).sum((1, 2)), real.sum()
         names = ["sparsity", *(f"sparsity_block_{n}" for n in range(1, len(firing)))]
-        output.stats = {name: (value, count) for name, value in zip(names, silent, strict=True)}
-        return output
+        stats = {name: (value, count) for name, value in zip(names, silent, strict=True)}
+        return output._replace(stats=stats)
 
     def logits(self, input_ids: Tensor) -> Tensor:
         return F.linear(*self.head(self._hidden(input_ids)[0]))
 
-    def decode(self, input_ids: Tensor, cache: Cache | None = None) -> tuple[Tensor, Cache]:
-        past = cache or Cache(0, None, [{} for _ in self.blocks])
-        cache = Cache(past.position, past.membrane, [dict(memory) for memory in past.memories])
+    def decode(
+        self, input_ids: Tensor, cache: SpikingCache | None = None
+    ) -> tuple[Tensor, SpikingCache]:
+        past = cache or SpikingCache(0, None, [{} for _ in self.blocks])
+        cache = SpikingCache(
+            past.position, past.membrane, [dict(memory) for memory in past.memories]
+        )
         x, _ = self._hidden(input_ids, cache)
         cache.position += input_ids.shape[1]
         return F.linear(*self.head(x[:, -1])), cache
 
     def roles(self) -> dict[str, Role]:
-        ends: dict[str, Role] = {
-            "embedding.weight": "embedding",
-            "head.out.weight": "head",
-            "head.prior_out.weight": "head",
-        }
-        return {
-            name: ends.get(name, "matrix" if parameter.ndim == 2 else "other")
-            for name, parameter in self.named_parameters()
-        }
+        roles = super().roles()
+        roles |= {name: "head" for name in roles if name in HEAD_WEIGHTS}
+        return roles | {"embedding.weight": "embedding"}
 
     def repeated_blocks(self) -> list[nn.Module]:
         return list(self.blocks)

@@ -4,7 +4,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from lmprep.models.settings import ModelSettings, rotary_head_faults
+from lmprep.models.settings import ModelSettings, RecipeTables, rotary_head_faults
 
 
 class SymbolicLightSettings(ModelSettings):
@@ -49,6 +49,12 @@ class SymbolicLightSettings(ModelSettings):
     topk_sparsity: float = Field(
         0.89, ge=0, lt=1, description="Share of channels that the `topk` encoder leaves silent."
     )
+
+    def training_defaults(
+        self, optimizer_name: str | None, *, steps: int, batch_tokens: int
+    ) -> RecipeTables:
+        tables = super().training_defaults(optimizer_name, steps=steps, batch_tokens=batch_tokens)
+        return tables | {"guard": {"z_loss": 1e-4}}  # part of the published model's loss
 
     def faults(self, *, vocab_size: int, seq_len: int, packing: str) -> list[str]:
         return rotary_head_faults(self.width, self.heads)

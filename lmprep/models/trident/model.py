@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lmprep.models.base import IGNORE, LanguageModel, Output, Role
+from lmprep.models.base import IGNORE, LanguageModel, ModelInput, Output, Role
 from lmprep.models.shared.layers import RMSNorm, at_least_fp32
 from lmprep.models.shared.loss import logits_loss
 from lmprep.models.trident.layers import CoreBlock, DecoderLayer, Mlp, matrix
@@ -23,7 +23,7 @@ FILLER = SYMBOLS  # stands for the symbols before the start of a stream
 
 
 @dataclass(frozen=True)
-class Reading:
+class TridentPass:
     logits: Tensor
     fast_logits: Tensor
     patches: Patches
@@ -37,6 +37,8 @@ def _pick(sequence: Tensor, places: Tensor) -> Tensor:
 
 
 class Trident(LanguageModel):
+    settings: TridentSettings
+
     def __init__(self, settings: TridentSettings, seq_len: int) -> None:
         super().__init__()
         self.settings, self.window = settings, seq_len // settings.tbptt_windows
@@ -99,7 +101,7 @@ class Trident(LanguageModel):
 
     def read(
         self, input_ids: Tensor, state: list[Tensor] | None = None, valid: Tensor | None = None
-    ) -> Reading:
+    ) -> TridentPass:
         """Read the first `valid[row]` symbols of each row (default: all), going on from `state`.
 
         State and gradients pass from each window of a row to the next, so the windows of truncated
@@ -127,27 +129,28 @@ class Trident(LanguageModel):
         summary = _pick(summaries, patches.closed[:, -1:])[:, 0].to(summary.dtype)
         ring = symbols.gather(1, valid[:, None] + torch.arange(ring.shape[1], device=ring.device))
         state = [*memories, summary, ring, patches.still_open]
-        return Reading(self.head(self.norm(h)), fast_logits, patches, rounds, state)
+        return TridentPass(self.head(self.norm(h)), fast_logits, patches, rounds, state)
 
-    def forward(
-        self, input_ids: Tensor, target_ids: Tensor, state: list[Tensor] | None = None
-    ) -> Output:
+    def score(self, rows: ModelInput) -> Output:
+        target_ids = rows.target_ids
         real = target_ids != IGNORE
-        valid = (real * torch.arange(1, real.shape[1] + 1, device=real.device)).amax(1)
-        reading = self.read(input_ids, state, valid)
+        # What follows the last target is skipped as padding, unless the next call goes on from it.
+        needed = torch.ones_like(real) if rows.state else real
+        valid = (needed * torch.arange(1, real.shape[1] + 1, device=real.device)).amax(1)
+        reading = self.read(rows.input_ids, rows.state, valid)
         output = logits_loss(reading.logits, target_ids, self.z_loss)
         fast_loss = logits_loss(reading.fast_logits, target_ids, 0.0).loss_sum
-        output.extra_sum = output.extra_sum + self.settings.fast_head_weight * fast_loss
-        output.state = [tensor.detach() for tensor in reading.state]
+        extra_sum = output.extra_sum + self.settings.fast_head_weight * fast_loss
+        state = [tensor.detach() for tensor in reading.state]
         patches, bits = reading.patches, output.loss_sum.detach() / math.log(2)
         closed = (patches.lengths > 0).float()
-        output.stats = {
+        stats = {
             "bits_per_byte": (bits, (real & (target_ids != END_OF_DOCUMENT)).sum().float()),
             "patch_length": (patches.lengths.sum().float(), closed.sum()),
             "rounds": ((reading.rounds * closed).sum(), closed.sum()),
             "capped": (bits.new_tensor(patches.capped), valid.sum().float()),
         }
-        return output
+        return output._replace(extra_sum=extra_sum, stats=stats, state=state)
 
     def logits(self, input_ids: Tensor) -> Tensor:
         return self.read(input_ids).logits
@@ -159,11 +162,10 @@ class Trident(LanguageModel):
         return reading.logits[:, -1], reading.state
 
     def roles(self) -> dict[str, Role]:
-        roles: dict[str, Role] = {
-            name: "other" if parameter.ndim == 1 or name.endswith("lag_bias") else "matrix"
-            for name, parameter in self.named_parameters()
+        roles = super().roles()
+        roles |= {
+            name: "other" for name in roles if name.endswith(("lag_bias", "retention.weight"))
         }
-        roles |= {name: "other" for name in roles if name.endswith("retention.weight")}
         return roles | {
             "embedding.weight": "embedding",
             "offsets.weight": "other",

@@ -33,6 +33,7 @@ def memory_advice(recipe: Recipe, ranks: int) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
+        # torch has an error type for a full GPU, but only this text for full main memory.
         on_cpu = isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error)
         if not (on_cpu or isinstance(error, torch.OutOfMemoryError)):
             raise

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,14 +14,10 @@ from torch.utils.checkpoint import checkpoint
 
 from lmprep.curriculum.recipe.training_settings import TrainSettings
 from lmprep.errors import LmprepError
-from lmprep.models.base import LanguageModel, Output
-from lmprep.models.custom.model import CustomModel
+from lmprep.models.base import LanguageModel
 from lmprep.train.devices.world import World
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-# FSDP2 hooks the tensors that a model returns, and older releases look only inside known types.
-torch.export.register_dataclass(Output)
 
 
 def local_part(tensor: Tensor) -> Tensor:
@@ -102,10 +97,10 @@ class Parallel:
                 model,
                 broadcast_buffers=False,
                 gradient_as_bucket_view=True,
-                find_unused_parameters=isinstance(model, CustomModel),
+                find_unused_parameters=model.may_skip_parameters,
             )
 
-    def autocast(self) -> Any:
+    def autocast(self) -> torch.autocast:
         dtype = DTYPES[self.precision]
         return torch.autocast(self.world.device.type, dtype, enabled=dtype != torch.float32)
 

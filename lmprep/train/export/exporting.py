@@ -4,7 +4,7 @@ import json
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypedDict
 
 import torch
 from safetensors import SafetensorError
@@ -19,8 +19,9 @@ from lmprep.curriculum.accounting.run_folder import (
 )
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.errors import LmprepError
-from lmprep.models.gpt import hf as gpt_hf
-from lmprep.models.mamba import hf as mamba_hf
+from lmprep.models.building import Converter, hugging_face_converter
+from lmprep.models.registry import FAMILIES, settings_class
+from lmprep.models.settings import ModelSettings
 from lmprep.progress import warn
 from lmprep.storage import hub
 from lmprep.storage.files import STAGING_SUFFIX, StrPath, hash_file, locked, staged
@@ -28,8 +29,12 @@ from lmprep.storage.manifests import FileRecord, Manifest, folder_kind
 from lmprep.train.checkpoints import MODEL_NAME, load_model, read_tensors
 from lmprep.train.evaluation.held_out_loss import opening_id
 
-# For each family that transformers has: model -> (config.json, weights by name).
-TO_HUGGING_FACE: dict[str, Any] = {"gpt": gpt_hf.to_hugging_face, "mamba": mamba_hf.to_hugging_face}
+
+class ExportedModel(TypedDict):
+    format: str
+    step: int
+    files: list[str]
+    url: str | None  # None without `push`
 
 
 class ExportManifest(Manifest):
@@ -66,19 +71,29 @@ def _write_safetensors(checkpoint: Path, curriculum: Curriculum, folder: Path) -
         "seq_len": curriculum.recipe.data.seq_len,
         "eod_id": curriculum.eod_id,
     }
-    # A user's own module takes the weights under its own names, without our wrapper's.
-    wrapper = "net." if ":" in settings.family else ""
+    wrapper = settings.WRAPPER_PREFIX
     stored = read_tensors(checkpoint / MODEL_NAME)
     _write_model(folder, config, {name.removeprefix(wrapper): tensor for name, tensor in stored})
     if curriculum.eod_id is not None:
         curriculum.tokenizer().save(folder)
 
 
+def _converter(settings: ModelSettings) -> Converter:
+    if convert := hugging_face_converter(type(settings)):
+        return convert
+    others = [family for family in FAMILIES if hugging_face_converter(settings_class(family))]
+    raise LmprepError(
+        f"transformers has no counterpart of a {settings.family} model, only of "
+        f"{' and '.join(others)}; use --format safetensors"
+    )
+
+
 def _write_hf(checkpoint: Path, curriculum: Curriculum, folder: Path) -> None:
     from lmprep.tokenize.to_huggingface import save_for_transformers
 
-    convert = TO_HUGGING_FACE[curriculum.recipe.model.family]
-    config, weights = convert(load_model(checkpoint, torch.device("cpu"))[0])
+    settings, seq_len = curriculum.recipe.model, curriculum.recipe.data.seq_len
+    model = load_model(checkpoint, torch.device("cpu"))[0]
+    config, weights = _converter(settings)(settings, model.state_dict(), seq_len)
     config |= {"dtype": "float32", "bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
     if (eod_id := curriculum.eod_id) is not None:
         opening = opening_id(curriculum)
@@ -130,13 +145,11 @@ def _move_in(scratch: Path, out: Path, manifest: ExportManifest) -> None:
 
 def export_model(
     run: StrPath, out: StrPath, *, format: str, push: str | None = None
-) -> dict[str, Any]:
+) -> ExportedModel:
     """Write a run's latest weights, or a checkpoint's, with their config and tokenizer.
 
     `format` is "safetensors", for any family, or "hf", which stock transformers loads, for `gpt`
     and `mamba`. `push` names a Hugging Face Hub repository to upload to, once `out` is complete.
-
-    Returns `{"format", "step", "files", "url"}`; `url` is None without `push`.
     """
     if format not in WRITERS:
         raise LmprepError(f"a model is exported as {' or '.join(WRITERS)}, not as {format!r}")
@@ -145,11 +158,8 @@ def export_model(
     checkpoint, out = find_checkpoint(Path(run)), Path(out)
     stored = CheckpointManifest.read(checkpoint)
     curriculum, progress = Curriculum.from_stored(stored.curriculum, checkpoint), stored.progress
-    if format == "hf" and (family := curriculum.recipe.model.family) not in TO_HUGGING_FACE:
-        raise LmprepError(
-            f"transformers has no counterpart of a {family} model, only of "
-            f"{' and '.join(TO_HUGGING_FACE)}; use --format safetensors"
-        )
+    if format == "hf":
+        _converter(curriculum.recipe.model)  # refuses before anything is written
     if curriculum.eod_id is None:
         warn("the run's shards were imported without a tokenizer, so the export has none")
     _earlier_files(out)
