@@ -27,7 +27,7 @@ class ModelInput(NamedTuple):
     per_token: bool
 
 
-class Output(NamedTuple):
+class ModelOutput(NamedTuple):
     """Sums over real targets, so that micro-batches and ranks combine exactly.
 
     It must stay a tuple: FSDP2 hooks the tensors that it finds in what a model returns.
@@ -57,7 +57,7 @@ class LanguageModel(nn.Module):
         *,
         position_ids: Tensor | None = None,
         per_token: bool = False,
-    ) -> Output:
+    ) -> ModelOutput:
         """Score `target_ids`. This is the only call that works on a model sharded by FSDP2.
 
         Without `state`, rows start afresh. `position_ids` go back to 0 where a document starts,
@@ -71,7 +71,7 @@ class LanguageModel(nn.Module):
         output = self.score(ModelInput(input_ids, target_ids, state, position_ids, per_token))
         return output if per_token else output._replace(token_losses=None)
 
-    def score(self, rows: ModelInput) -> Output:
+    def score(self, rows: ModelInput) -> ModelOutput:
         """A family's part of `forward`."""
         raise NotImplementedError
 

@@ -56,7 +56,7 @@ class ModelSettings(Record):
         schedule = {"name": "cosine", "warmup_steps": min(steps // 20, 2000), "min_lr_ratio": 0.1}
         return {"optimizer": optimizer, "schedule": schedule}
 
-    def faults(self, *, vocab_size: int, seq_len: int, packing: str) -> list[str]:
+    def faults(self, *, vocab_size: int, seq_len: int) -> list[str]:
         """Why this model cannot train on such data. Each message starts with its recipe key."""
         return []
 

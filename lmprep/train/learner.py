@@ -11,7 +11,7 @@ from torch import Tensor
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.curriculum.order.digest import rows_digest
 from lmprep.curriculum.stream import Batch
-from lmprep.models.base import IGNORE, Output
+from lmprep.models.base import IGNORE, ModelOutput
 from lmprep.train.devices.parallel import Parallel, local_part
 from lmprep.train.optim.optimizers import Optimizers
 
@@ -156,10 +156,10 @@ class Learner:
 
     def _learn(
         self, inputs: Tensor, targets: Tensor, state: list[Tensor], weight: float, last: bool
-    ) -> Output:
+    ) -> ModelOutput:
         with self.parallel.micro_batch(last):
             with self.parallel.autocast():
-                output: Output = self.parallel.forward(inputs, targets, state or None)
+                output: ModelOutput = self.parallel.forward(inputs, targets, state or None)
             ((output.loss_sum + output.extra_sum) * weight).backward()
         return output
 
@@ -179,7 +179,7 @@ class Learner:
         return Outcome(tokens, digest, stops > 0), totals[4:]
 
 
-def _figures(output: Output) -> Tensor:
+def _figures(output: ModelOutput) -> Tensor:
     loss = output.loss_sum.detach()
     figures = [loss, *(value for pair in output.stats.values() for value in pair)]
     return torch.stack([figure.detach().to(loss.device, torch.float64) for figure in figures])

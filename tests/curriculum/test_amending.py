@@ -8,6 +8,7 @@ from lmprep.curriculum.planning import prepare as planning
 from lmprep.curriculum.recipe.tables import RecipeError
 from lmprep.curriculum.stream import BatchStream
 from lmprep.errors import LmprepError
+from lmprep.models.gpt.settings import GptSettings
 from tests.curriculum.helpers import TRAIN, planned, reloaded, texts, write_recipe
 from tests.shards.helpers import make_shards
 
@@ -79,7 +80,9 @@ def test_a_resume_keeps_its_values_when_defaults_change(
 ):
     sets = ["seed=5", "data.max_epochs=3", "model.layers=1", "eval.windows=3"]
     parent = planning.prepare(write_recipe(tmp_path, small_shards), sets)
-    monkeypatch.setattr(planning, "training_defaults", lambda *a, **k: {"optimizer": {"lr": 9.0}})
+    monkeypatch.setattr(
+        GptSettings, "training_defaults", lambda *a, **k: {"optimizer": {"lr": 9.0}}
+    )
     assert follow(parent, small_shards).recipe == parent.recipe
 
 

@@ -57,7 +57,7 @@ def fresh_model(family, *, token_ids=VOCAB, seq_len=256, **keys):
 
 def toy_model(family, *, noise=0.3, **keys):
     """Several weights start as identities or zeros, which would hide a leak or a wrong formula."""
-    sizes = TOY.get(family, {"width": 16, "layers": 2, "heads": 2})
+    sizes = {"width": 16, "layers": 2, "heads": 2} if family == "gpt" else TOY.get(family, {})
     model = fresh_model(family, **sizes | keys).double().eval()
     with torch.no_grad():
         for parameter in model.parameters():

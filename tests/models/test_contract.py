@@ -199,7 +199,7 @@ def test_diverged_weights_give_a_loss_that_a_guard_can_see(family):
     ],
 )
 def test_impossible_sizes_are_refused_by_key(family, keys, key):
-    data = {"vocab_size": VOCAB, "seq_len": 100, "packing": "windows"}
+    data = {"vocab_size": VOCAB, "seq_len": 100}
     assert resolve_model({"family": family}).faults(**data) == []
     (fault,) = resolve_model({"family": family, **keys}).faults(**data)
     assert fault.startswith(f"{key}: ")

@@ -17,7 +17,7 @@ def test_the_default_is_a_tiny_gpt():
 @pytest.mark.parametrize(("family", "preset"), PRESETS)
 def test_every_preset_has_no_fault_and_survives_being_stored(family, preset):
     model = resolve_model({"family": family, "preset": preset})
-    assert model.faults(vocab_size=257, seq_len=256, packing="windows") == []
+    assert model.faults(vocab_size=257, seq_len=256) == []
     assert resolve_model(model.model_dump(mode="json")) == model
 
 
@@ -45,7 +45,7 @@ def test_faults_name_their_key(table, message):
 
 def test_sizes_that_do_not_divide_are_faults():
     model = resolve_model({"width": 100, "kv_heads": 3})
-    faults = model.faults(vocab_size=257, seq_len=8, packing="windows")
+    faults = model.faults(vocab_size=257, seq_len=8)
     assert [fault.partition(":")[0] for fault in faults] == ["model.heads", "model.kv_heads"]
 
 
@@ -57,7 +57,7 @@ import pathlib, sys
 from lmprep.models.registry import resolve_model
 for family, count in ("heavy.net:build", 0), ("absent.net:build", 1), ("gpt", 0):
     model = resolve_model({{"family": family}}, pathlib.Path({str(tmp_path)!r}))
-    assert len(model.faults(vocab_size=9, seq_len=8, packing="windows")) == count
+    assert len(model.faults(vocab_size=9, seq_len=8)) == count
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -213,5 +213,5 @@ def test_values_out_of_range_are_refused(keys):
 
 def test_tokens_that_are_not_bytes_are_refused_with_the_fix():
     settings = resolve_model({"family": "trident"})
-    (fault,) = settings.faults(vocab_size=4096, seq_len=64, packing="windows")
+    (fault,) = settings.faults(vocab_size=4096, seq_len=64)
     assert "--tokenizer bytes" in fault

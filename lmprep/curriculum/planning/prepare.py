@@ -20,7 +20,6 @@ from lmprep.curriculum.planning import amending
 from lmprep.curriculum.planning.segments import PlanRequest, lay_out
 from lmprep.curriculum.planning.shortage import shortage_faults
 from lmprep.curriculum.recipe.checks import Draft, checked, read_draft
-from lmprep.curriculum.recipe.defaults import training_defaults
 from lmprep.curriculum.recipe.settings import DataSettings, Recipe
 from lmprep.curriculum.recipe.tables import (
     RecipeError,
@@ -102,7 +101,7 @@ def prepare_table(
     planned = _plan(draft, folders, start, found) if folders else None
     if draft.model and draft.data and folders:
         found.faults += draft.model.faults(
-            vocab_size=folders[0].vocab_size, seq_len=draft.data.seq_len, packing=draft.data.packing
+            vocab_size=folders[0].vocab_size, seq_len=draft.data.seq_len
         )
     if parent:
         found.faults += amending.model_faults(parent.recipe, draft)
@@ -135,8 +134,7 @@ def _resolve(table: Table, draft: Draft, planned: Plan | None, faults: list[str]
     """The recipe with every value filled in; None if a part is faulty."""
     if draft.model and draft.data and draft.train:
         name = inner_table(table, "optimizer").get("name")
-        defaults = training_defaults(
-            draft.model,
+        defaults = draft.model.training_defaults(
             name.lower() if isinstance(name, str) else None,
             steps=planned.steps if planned else 1,
             batch_tokens=draft.train.batch_size * draft.data.seq_len,

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lmprep.errors import LmprepError, suggest
-from lmprep.models.base import IGNORE, LanguageModel, ModelInput, Output, Role
+from lmprep.models.base import IGNORE, LanguageModel, ModelInput, ModelOutput, Role
 from lmprep.models.custom.settings import CustomSettings
 from lmprep.models.shared.loss import logits_loss
 
@@ -24,7 +24,7 @@ class CustomModel(LanguageModel):
         self.settings, self.name = settings, settings.family
         self.net, self.vocab_size, self.seq_len = module, vocab_size, seq_len
 
-    def score(self, rows: ModelInput) -> Output:
+    def score(self, rows: ModelInput) -> ModelOutput:
         input_ids, target_ids = rows.input_ids, rows.target_ids
         if not hasattr(self.net, "training_loss"):
             return logits_loss(self.logits(input_ids), target_ids, self.z_loss)
@@ -38,7 +38,7 @@ class CustomModel(LanguageModel):
         loss_sum = torch.where(count > 0, mean.float() * count, 0)
         if rows.per_token:  # `training_loss` gives only a mean
             return logits_loss(self.logits(input_ids), target_ids, 0.0)._replace(loss_sum=loss_sum)
-        return Output(loss_sum)
+        return ModelOutput(loss_sum)
 
     def logits(self, input_ids: Tensor) -> Tensor:
         if type(self.net).forward is nn.Module.forward:

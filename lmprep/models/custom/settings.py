@@ -34,7 +34,7 @@ class CustomSettings(ModelSettings):
     def config(self) -> dict[str, Any]:
         return self.model_dump(exclude={"family"} if self.preset else {"family", "preset"})
 
-    def faults(self, *, vocab_size: int, seq_len: int, packing: str) -> list[str]:
+    def faults(self, *, vocab_size: int, seq_len: int) -> list[str]:
         # Only the top-level name: looking deeper would run the package's code, and so torch.
         package = self.module.partition(".")[0]
         if package in sys.modules or importlib.util.find_spec(package):

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lmprep.errors import LmprepError
-from lmprep.models.base import LanguageModel, ModelInput, Output, Role
+from lmprep.models.base import LanguageModel, ModelInput, ModelOutput, Role
 from lmprep.models.gpt.settings import GptSettings
 from lmprep.models.shared.decoding import Context, Memory, extended, remember
 from lmprep.models.shared.layers import (
@@ -127,7 +127,7 @@ class Gpt(LanguageModel):
             x = block(x, rope, mask, memories[number] if memories else None)
         return self.norm(x)
 
-    def score(self, rows: ModelInput) -> Output:
+    def score(self, rows: ModelInput) -> ModelOutput:
         hidden = self._hidden(rows.input_ids, position_ids=rows.position_ids)
         head = self.lm_head.weight
         return head_loss(hidden, head, rows.target_ids, self.z_loss, compiled=self.compile_loss)

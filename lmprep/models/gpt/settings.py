@@ -75,7 +75,7 @@ class GptSettings(ModelSettings):
         schedule = {"name": "wsd", "warmup_steps": 0, "decay_fraction": 0.6, "min_lr_ratio": 0.05}
         return {"optimizer": optimizer, "schedule": schedule}
 
-    def faults(self, *, vocab_size: int, seq_len: int, packing: str) -> list[str]:
+    def faults(self, *, vocab_size: int, seq_len: int) -> list[str]:
         faults = rotary_head_faults(self.width, self.heads)
         if self.heads % self.kv_heads:
             faults.append(f"model.kv_heads: {self.kv_heads} must divide model.heads ({self.heads})")

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lmprep.models.base import LanguageModel, ModelInput, Output, Role
+from lmprep.models.base import LanguageModel, ModelInput, ModelOutput, Role
 from lmprep.models.mamba.hf import load_hugging_face
 from lmprep.models.mamba.pretrained import NORM_EPS
 from lmprep.models.mamba.scan import SCANS, selective_scan
@@ -84,7 +84,7 @@ class Mamba(LanguageModel):
             x = block(x, memories[number] if memories else None)
         return self.norm_f(x)
 
-    def score(self, rows: ModelInput) -> Output:
+    def score(self, rows: ModelInput) -> ModelOutput:
         hidden, head = self._hidden(rows.input_ids), self.embeddings.weight
         return head_loss(hidden, head, rows.target_ids, self.z_loss, compiled=self.compile_loss)
 

@@ -50,7 +50,7 @@ class MambaSettings(ModelSettings):
     def step_rank(self) -> int:
         return -(-self.width // 16) if self.dt_rank == "auto" else self.dt_rank
 
-    def faults(self, *, vocab_size: int, seq_len: int, packing: str) -> list[str]:
+    def faults(self, *, vocab_size: int, seq_len: int) -> list[str]:
         if self.vocab_size is None or self.vocab_size >= vocab_size:
             return []
         fix = f"shard with the tokenizer of {self.pretrained}" if self.pretrained else "remove it"

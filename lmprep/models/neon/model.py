@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lmprep.models.base import LanguageModel, ModelInput, Output, Role
+from lmprep.models.base import LanguageModel, ModelInput, ModelOutput, Role
 from lmprep.models.neon.settings import NeonSettings
 from lmprep.models.shared.convolution import depthwise_conv, with_history
 from lmprep.models.shared.decoding import Context, Memory, extended, remember
@@ -115,7 +115,7 @@ class Neon(LanguageModel):
             x, intent = block(x, intent, rope, memories[number] if memories else None)
         return self.norm(x)
 
-    def score(self, rows: ModelInput) -> Output:
+    def score(self, rows: ModelInput) -> ModelOutput:
         hidden, head = self._hidden(rows.input_ids), self.embedding.weight
         output = head_loss(hidden, head, rows.target_ids, self.z_loss, compiled=self.compile_loss)
         taps = self.kernel_width.float()

@@ -41,7 +41,7 @@ class NeonSettings(ModelSettings):
         """The taps in use for the step that follows `steps_done`."""
         return 1 + 2 * sum(steps_done >= round(at * total_steps) for at in self.growth)
 
-    def faults(self, *, vocab_size: int, seq_len: int, packing: str) -> list[str]:
+    def faults(self, *, vocab_size: int, seq_len: int) -> list[str]:
         return rotary_head_faults(self.width, self.heads)
 
     def parameter_count(self, vocab_size: int) -> int:

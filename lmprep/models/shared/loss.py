@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lmprep.models.base import IGNORE, Output
+from lmprep.models.base import IGNORE, ModelOutput
 from lmprep.models.shared.layers import at_least_fp32
 
 # Logits alive at once: few enough for a CPU's cache, and enough to keep a GPU busy.
@@ -17,7 +17,7 @@ GPU_CHUNK_LOGITS = 1 << 29
 MAX_CHUNK_ROWS = 8192  # a sum over more rows could overflow fp16, whatever the loss scale
 
 
-def logits_loss(logits: Tensor, target_ids: Tensor, z_loss: float) -> Output:
+def logits_loss(logits: Tensor, target_ids: Tensor, z_loss: float) -> ModelOutput:
     """The loss of logits [..., vocabulary] that a model has already made."""
     logits = logits.flatten(0, -2).to(at_least_fp32(logits.dtype))
     targets = target_ids.flatten()
@@ -25,7 +25,7 @@ def logits_loss(logits: Tensor, target_ids: Tensor, z_loss: float) -> Output:
     loss_sum = F.nll_loss(scores, targets, ignore_index=IGNORE, reduction="sum")
     losses = F.nll_loss(scores.detach(), targets, ignore_index=IGNORE, reduction="none")
     z_sum = (logits.logsumexp(-1).square() * (targets != IGNORE)).sum() if z_loss else 0.0
-    return Output(loss_sum, z_loss * z_sum, losses.view_as(target_ids))
+    return ModelOutput(loss_sum, z_loss * z_sum, losses.view_as(target_ids))
 
 
 def head_loss(
@@ -35,7 +35,7 @@ def head_loss(
     z_loss: float,
     *,
     compiled: bool = False,
-) -> Output:
+) -> ModelOutput:
     """The loss of `hidden @ head_weight.T`, whose logits exist only a chunk at a time.
 
     Each chunk's gradient is taken while its logits are at hand, so nothing is computed twice.
@@ -50,7 +50,7 @@ def head_loss(
         loss_sum, z_sum, losses = _HeadLoss.apply(
             hidden.flatten(0, -2), head_weight, target_ids.flatten(), score, dtype, training
         )
-    return Output(loss_sum, z_loss * z_sum if z_loss else 0.0, losses.view_as(target_ids))
+    return ModelOutput(loss_sum, z_loss * z_sum if z_loss else 0.0, losses.view_as(target_ids))
 
 
 def _score(logits: Tensor, targets: Tensor, z_loss: float) -> tuple[Tensor, Tensor, Tensor]:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lmprep.models.base import IGNORE, LanguageModel, ModelInput, Output, Role
+from lmprep.models.base import IGNORE, LanguageModel, ModelInput, ModelOutput, Role
 from lmprep.models.shared.decoding import Memory
 from lmprep.models.shared.layers import (
     at_least_fp32,
@@ -191,7 +191,7 @@ class SymbolicLight(LanguageModel):
             firing.append(spikes.detach().mean(-1, dtype=torch.float32))
         return x, firing
 
-    def score(self, rows: ModelInput) -> Output:
+    def score(self, rows: ModelInput) -> ModelOutput:
         x, firing = self._hidden(rows.input_ids)
         features, head = self.head(x)
         output = head_loss(features, head, rows.target_ids, self.z_loss, compiled=self.compile_loss)

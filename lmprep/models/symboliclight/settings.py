@@ -56,7 +56,7 @@ class SymbolicLightSettings(ModelSettings):
         tables = super().training_defaults(optimizer_name, steps=steps, batch_tokens=batch_tokens)
         return tables | {"guard": {"z_loss": 1e-4}}  # part of the published model's loss
 
-    def faults(self, *, vocab_size: int, seq_len: int, packing: str) -> list[str]:
+    def faults(self, *, vocab_size: int, seq_len: int) -> list[str]:
         return rotary_head_faults(self.width, self.heads)
 
     def parameter_count(self, vocab_size: int) -> int:

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lmprep.models.base import IGNORE, LanguageModel, ModelInput, Output, Role
+from lmprep.models.base import IGNORE, LanguageModel, ModelInput, ModelOutput, Role
 from lmprep.models.shared.layers import RMSNorm, at_least_fp32
 from lmprep.models.shared.loss import logits_loss
 from lmprep.models.trident.layers import CoreBlock, DecoderLayer, Mlp, matrix
@@ -131,7 +131,7 @@ class Trident(LanguageModel):
         state = [*memories, summary, ring, patches.still_open]
         return TridentPass(self.head(self.norm(h)), fast_logits, patches, rounds, state)
 
-    def score(self, rows: ModelInput) -> Output:
+    def score(self, rows: ModelInput) -> ModelOutput:
         target_ids = rows.target_ids
         real = target_ids != IGNORE
         # What follows the last target is skipped as padding, unless the next call goes on from it.

@@ -73,7 +73,7 @@ class TridentSettings(ModelSettings):
         1, ge=1, description="Windows that a row is cut into; gradients flow through them all."
     )
 
-    def faults(self, *, vocab_size: int, seq_len: int, packing: str) -> list[str]:
+    def faults(self, *, vocab_size: int, seq_len: int) -> list[str]:
         faults = []
         if vocab_size != SYMBOLS:
             faults.append(

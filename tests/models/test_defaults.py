@@ -4,7 +4,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lmprep.curriculum.recipe.defaults import training_defaults
 from lmprep.curriculum.recipe.training_settings import (
     OptimizerName,
     OptimizerSettings,
@@ -15,7 +14,7 @@ from lmprep.models.registry import FAMILIES, resolve_model
 
 
 def defaults(table, name=None, steps=100, batch_tokens=2048):
-    return training_defaults(resolve_model(table), name, steps=steps, batch_tokens=batch_tokens)
+    return resolve_model(table).training_defaults(name, steps=steps, batch_tokens=batch_tokens)
 
 
 @given(
