@@ -158,10 +158,12 @@ def open_output(out: Path, command: str, kind: type[M]) -> Iterator[OutputFolder
         work.mkdir(parents=True, exist_ok=True)
     with locked(folder):
         previous = _finished(folder, command, kind) or _finished(work, command, kind)
+        at_first = set(folder.iterdir())
         try:
             yield OutputFolder(folder, work, previous, is_new=is_new)
         except LmprepError:
-            if is_new and not any(work.iterdir()):  # refused before any work: leave no trace
+            # If it was refused before it wrote anything, it leaves no trace.
+            if is_new and not any(work.iterdir()) and set(folder.iterdir()) == at_first:
                 (folder / LOCK_NAME).unlink()
                 work.rmdir()
             raise

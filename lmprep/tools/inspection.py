@@ -15,6 +15,7 @@ from lmprep.shards.verify import file_faults, verify_shards
 from lmprep.storage.files import StrPath
 from lmprep.storage.manifests import MANIFEST_NAME, Manifest, folder_kind, no_manifest
 from lmprep.tokenize.manifest import TokenizerManifest
+from lmprep.train.export.manifest import ExportManifest
 
 # The kinds that are checked by their files' hashes alone.
 _MANIFESTS: dict[str, type[Manifest]] = {
@@ -22,6 +23,7 @@ _MANIFESTS: dict[str, type[Manifest]] = {
     "tokenizer": TokenizerManifest,
     "tokens": TokensManifest,
     "checkpoint": CheckpointManifest,
+    "model": ExportManifest,
 }
 
 
@@ -41,10 +43,6 @@ def _faults(folder: Path, kind: str) -> list[str]:
         return verify_shards(folder)
     if kind == "run":
         return StoredRun(folder).faults()
-    if kind == "model":
-        from lmprep.train.export.exporting import ExportManifest
-
-        return file_faults(folder, ExportManifest.read(folder))
     if kind not in _MANIFESTS:
         return [f"{folder / MANIFEST_NAME} is of the unknown kind {kind!r}: damaged, or too new"]
     return file_faults(folder, _MANIFESTS[kind].read(folder))

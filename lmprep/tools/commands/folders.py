@@ -11,7 +11,8 @@ import click
 
 import lmprep
 from lmprep.progress import printable
-from lmprep.tools.output import PATH, json_option, print_json, print_next_after
+from lmprep.tools.commands.flags import PATH, json_option
+from lmprep.tools.commands.printing import print_json, print_next_after
 
 # JSON allows these raw, but some line readers split at them and some terminals obey them.
 _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029]")

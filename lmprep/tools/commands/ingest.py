@@ -6,15 +6,8 @@ from typing import Any
 import click
 
 import lmprep
-from lmprep.tools.output import (
-    PATH,
-    engine_option,
-    json_option,
-    print_json,
-    print_next,
-    print_table,
-    workers_option,
-)
+from lmprep.tools.commands.flags import PATH, engine_option, json_option, workers_option
+from lmprep.tools.commands.printing import print_json, print_next, print_table
 
 
 def _choice(flag: str, choices: list[str], help: str) -> Any:

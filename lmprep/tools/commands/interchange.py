@@ -7,8 +7,9 @@ from typing import Any
 import click
 
 import lmprep
+from lmprep.tools.commands.flags import PATH, json_option
+from lmprep.tools.commands.printing import print_json, print_next, print_table
 from lmprep.tools.commands.shard import print_sources
-from lmprep.tools.output import PATH, json_option, print_json, print_next, print_table
 
 _TOKEN_FORMATS = ("memmap", "pt", "nanogpt", "llmc", "megatron")
 _MODEL_FORMATS = ("safetensors", "hf")

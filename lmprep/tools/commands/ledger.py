@@ -9,8 +9,9 @@ from lmprep.curriculum.accounting.balance import ledger_of
 from lmprep.curriculum.accounting.run_folder import StoredRun
 from lmprep.curriculum.accounting.trace import DocumentTrace, StepTrace, trace_document, trace_step
 from lmprep.progress import note
+from lmprep.tools.commands.flags import PATH, json_option
+from lmprep.tools.commands.printing import print_json, print_next, print_table
 from lmprep.tools.ledger_tables import ledger_tables, sources_table
-from lmprep.tools.output import PATH, json_option, print_json, print_next, print_table
 from lmprep.tools.tables import latex, markdown
 
 
@@ -31,7 +32,6 @@ def ledger_command(run: Path, step: int | None, format: str, as_json: bool) -> N
     Example:
       lmprep ledger run --format latex > data-tables.tex
     """
-
     stored = StoredRun(run)
     ledger = ledger_of(stored, step)
     if as_json:
@@ -58,7 +58,6 @@ def audit_command(run: Path, as_json: bool) -> None:
     Example:
       lmprep audit run
     """
-
     ledger = audit(run)
     if as_json:
         print_json(ledger)
@@ -84,7 +83,6 @@ def trace_command(
       lmprep trace run --step 812
       lmprep trace run --file web/part-003.parquet --row 1204
     """
-
     result: StepTrace | DocumentTrace
     if step is not None and file is None and row is None:
         result = trace_step(run, step)

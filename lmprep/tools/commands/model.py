@@ -6,8 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+import lmprep
 from lmprep.curriculum.accounting.run_folder import SourceScore
-from lmprep.tools.output import PATH, json_option, print_json, print_next, print_table, printable
+from lmprep.progress import printable
+from lmprep.tools.commands.flags import PATH, json_option
+from lmprep.tools.commands.printing import print_json, print_next, print_table
 
 if TYPE_CHECKING:  # it loads torch
     from lmprep.train.evaluation.held_out_loss import Evaluation
@@ -55,9 +58,7 @@ def eval_command(run: Path, as_json: bool, **options: Any) -> None:
       lmprep eval run
       lmprep eval run/checkpoints/step-00001000 --text book.txt
     """
-    from lmprep.train.evaluation.held_out_loss import evaluate
-
-    result = evaluate(run, **options)
+    result = lmprep.evaluate(run, **options)
     if os.environ.get("RANK", "0") == "0":
         (print_json if as_json else print_scores)(result)
         print_next("sample", run, "--prompt", "The")
@@ -90,9 +91,7 @@ def sample_command(run: Path, as_json: bool, **options: Any) -> None:
     Example:
       lmprep sample run --prompt "The kernel" --temperature 0.7 --top-p 0.9
     """
-    from lmprep.train.evaluation.sampling import sample
-
-    result = sample(run, **options)
+    result = lmprep.sample(run, **options)
     if as_json:
         print_json(result)
     else:

@@ -10,7 +10,8 @@ from lmprep.curriculum.planning.prepare import prepare
 from lmprep.curriculum.recipe.schema import recipe_schema
 from lmprep.curriculum.starter.first_recipe import init_recipe
 from lmprep.progress import warn
-from lmprep.tools.output import PATH, json_option, print_json, print_next, print_table
+from lmprep.tools.commands.flags import PATH, json_option, set_option
+from lmprep.tools.commands.printing import print_json, print_next, print_table
 from lmprep.units import format_count, parse_count
 
 
@@ -42,7 +43,6 @@ def init_command(
     Example:
       lmprep init shards -o recipe.toml
     """
-
     limit = None if max_tokens is None else parse_count(max_tokens)
     result = init_recipe(shards, out, preset=preset, max_tokens=limit, force=force)
     if as_json:
@@ -58,9 +58,7 @@ def init_command(
 
 @click.command("plan")
 @click.argument("recipe", type=PATH)
-@click.option(
-    "--set", "overrides", metavar="KEY=VALUE", multiple=True, help="Override a key of the recipe."
-)
+@set_option
 @json_option
 def plan_command(recipe: Path, overrides: tuple[str, ...], as_json: bool) -> None:
     """Check a recipe, and show what each phase will draw.
@@ -71,7 +69,6 @@ def plan_command(recipe: Path, overrides: tuple[str, ...], as_json: bool) -> Non
     Example:
       lmprep plan recipe.toml --set train.tokens=3B
     """
-
     curriculum = prepare(recipe, overrides)
     ledger = ledger_at(curriculum, curriculum.plan.steps)
     if as_json:
@@ -87,7 +84,6 @@ def plan_command(recipe: Path, overrides: tuple[str, ...], as_json: bool) -> Non
 
 
 def _print_run(curriculum: Curriculum, ledger: Ledger) -> None:
-
     recipe = curriculum.recipe
     parameters = recipe.model.parameter_count(curriculum.vocab_size)
     size = f" {recipe.model.preset} ({format_count(parameters)} parameters)" if parameters else ""
@@ -121,7 +117,6 @@ def _print_phases(curriculum: Curriculum, ledger: Ledger) -> None:
 
 
 def _print_sources(curriculum: Curriculum, ledger: Ledger) -> None:
-
     recipe = curriculum.recipe
     rows = [
         (
@@ -148,6 +143,5 @@ def schema_command() -> None:
     Example:
       lmprep schema > recipe.schema.json
     """
-
     print_json(recipe_schema())
     print_next("init", "SHARDS", "-o", "recipe.toml")

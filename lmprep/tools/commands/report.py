@@ -6,7 +6,8 @@ import click
 
 import lmprep
 from lmprep.progress import printable
-from lmprep.tools.output import PATH, json_option, print_json, print_next_after
+from lmprep.tools.commands.flags import PATH, json_option
+from lmprep.tools.commands.printing import print_json, print_next_after
 
 
 @click.command("report")

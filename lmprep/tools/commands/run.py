@@ -5,10 +5,14 @@ from typing import Any
 
 import click
 
+import lmprep
 from lmprep.progress import printable
+from lmprep.tools.commands.flags import PATH, json_option, set_option
 from lmprep.tools.commands.ingest import ingest_command
+from lmprep.tools.commands.printing import print_json, print_next, print_table
 from lmprep.tools.commands.train import exit_if_signalled, print_summary
-from lmprep.tools.output import PATH, json_option, print_json, print_next, print_table
+from lmprep.tools.demo import write_demo_text
+from lmprep.tools.ledger_tables import sources_table
 
 _INGEST_PARAMETERS = [p for p in ingest_command.params if p.name not in ("out", "as_json")]
 _DEMO_VOCAB_SIZE = 2048
@@ -21,9 +25,7 @@ _DEMO_TOKENS = "500k"  # about a minute on two CPU cores
 @click.option("--vocab-size", metavar="N", help="Of the tokenizer to train.")
 @click.option("--preset", metavar="NAME", help="A ready recipe, as for `init`.")
 @click.option("--max-tokens", metavar="N", help="Train on at most N tokens.  [default: one pass]")
-@click.option(
-    "--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a recipe key."
-)
+@set_option
 @json_option
 def run_command(inputs: tuple[str, ...], out: Path, as_json: bool, **options: Any) -> None:
     """Ingest, tokenize, shard, plan and train in one go.
@@ -34,9 +36,7 @@ def run_command(inputs: tuple[str, ...], out: Path, as_json: bool, **options: An
     Example:
       lmprep run input.txt -o out
     """
-    from lmprep.tools.pipeline import run
-
-    result = run(inputs, out, **options)
+    result = lmprep.run(inputs, out, **options)
     (print_json if as_json else print_summary)(result)
     exit_if_signalled(result)
     print_next("sample", out / "run", "--prompt", "The")
@@ -57,15 +57,10 @@ def demo_command(folder: Path, max_tokens: str, as_json: bool) -> None:
     Example:
       lmprep demo
     """
-    from lmprep.tools.demo import write_demo_text
-    from lmprep.tools.ledger_tables import sources_table
-    from lmprep.tools.pipeline import run
-    from lmprep.train.evaluation.sampling import sample
-
     inputs = write_demo_text(folder / "text")
-    result = run(inputs, folder, vocab_size=_DEMO_VOCAB_SIZE, max_tokens=max_tokens)
+    result = lmprep.run(inputs, folder, vocab_size=_DEMO_VOCAB_SIZE, max_tokens=max_tokens)
     exit_if_signalled(result)
-    text = sample(folder / "run", prompt="Return the", max_tokens=80, top_k=40)["text"]
+    text = lmprep.sample(folder / "run", prompt="Return the", max_tokens=80, top_k=40)["text"]
     if as_json:
         print_json(result | {"sample": text})
     else:

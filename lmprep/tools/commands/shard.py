@@ -7,15 +7,8 @@ import click
 
 import lmprep
 from lmprep.shards.manifest import ShardsSummary, SplitSummary
-from lmprep.tools.output import (
-    PATH,
-    engine_option,
-    json_option,
-    print_json,
-    print_next,
-    print_table,
-    workers_option,
-)
+from lmprep.tools.commands.flags import PATH, engine_option, json_option, workers_option
+from lmprep.tools.commands.printing import print_json, print_next, print_table
 
 
 def print_sources(result: ShardsSummary) -> None:

@@ -6,7 +6,8 @@ from typing import Any
 import click
 
 import lmprep
-from lmprep.tools.output import PATH, json_option, print_json, print_next, print_table
+from lmprep.tools.commands.flags import PATH, json_option
+from lmprep.tools.commands.printing import print_json, print_next, print_table
 
 
 @click.command("tokenize")

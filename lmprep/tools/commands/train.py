@@ -7,8 +7,10 @@ from typing import Any, Literal
 
 import click
 
+import lmprep
 from lmprep.curriculum.accounting.run_folder import HeldOutScores
-from lmprep.tools.output import PATH, json_option, print_json, print_next, print_table
+from lmprep.tools.commands.flags import PATH, json_option, set_option
+from lmprep.tools.commands.printing import print_json, print_next, print_table
 from lmprep.train.result import TrainResult
 
 
@@ -54,9 +56,7 @@ def _flags_to_repeat(options: dict[str, Any]) -> list[object]:
 @click.command("train")
 @click.argument("recipe", type=PATH)
 @click.option("-o", "--out", type=PATH, metavar="RUN", help="The run folder; resumed if it exists.")
-@click.option(
-    "--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a recipe key."
-)
+@set_option
 @click.option(
     "--stop-after",
     type=click.IntRange(min=0),
@@ -86,9 +86,7 @@ def train_command(recipe: Path, out: Path | None, as_json: bool, **options: Any)
       lmprep train recipe.toml -o run --amend --set train.tokens=5B
       lmprep train anneal.toml -o anneal --from run/checkpoints/step-00020000
     """
-    from lmprep.train.training import train_model
-
-    result = train_model(recipe, out, **options)
+    result = lmprep.train_model(recipe, out, **options)
     if os.environ.get("RANK", "0") == "0":
         (print_json if as_json else print_summary)(result)
         if result["steps"] == result["total_steps"] and not result["dry_run"]:

@@ -2,9 +2,8 @@
 
 import json
 import shutil
-import tempfile
 from pathlib import Path
-from typing import Any, ClassVar, TypedDict
+from typing import Any, TypedDict
 
 import torch
 from safetensors import SafetensorError
@@ -24,10 +23,12 @@ from lmprep.models.registry import FAMILIES, settings_class
 from lmprep.models.settings import ModelSettings
 from lmprep.progress import warn
 from lmprep.storage import hub
-from lmprep.storage.files import STAGING_SUFFIX, StrPath, hash_file, locked, staged
-from lmprep.storage.manifests import FileRecord, Manifest, folder_kind
+from lmprep.storage.files import StrPath
+from lmprep.storage.manifests import FileRecord
+from lmprep.storage.output_folder import open_output
 from lmprep.train.checkpoints import MODEL_NAME, load_model, read_tensors
 from lmprep.train.evaluation.held_out_loss import opening_id
+from lmprep.train.export.manifest import ExportManifest
 
 
 class ExportedModel(TypedDict):
@@ -35,19 +36,6 @@ class ExportedModel(TypedDict):
     step: int
     files: list[str]
     url: str | None  # None without `push`
-
-
-class ExportManifest(Manifest):
-    KIND: ClassVar[str] = "model"
-    MADE_BY: ClassVar[str] = "lmprep export"
-
-    format: str
-    step: int
-    data_digest: str
-    files: list[FileRecord]
-
-    def stored_files(self) -> list[FileRecord]:
-        return self.files
 
 
 def _write_json(path: Path, value: Any) -> None:
@@ -117,32 +105,6 @@ def _metrics(checkpoint: Path, manifest: CheckpointManifest) -> dict[str, Any]:
     return {"step": progress.step, "tokens": progress.tokens, **results}
 
 
-def _earlier_files(out: Path) -> list[FileRecord]:
-    kind = folder_kind(out)
-    if kind not in (None, ExportManifest.KIND):
-        raise LmprepError(f"{out} is a {kind} folder; name a new folder for the export")
-    return ExportManifest.read(out).files if kind else []
-
-
-def _move_in(scratch: Path, out: Path, manifest: ExportManifest) -> None:
-    """Replace an earlier export. A file of any other content is the user's, and stays."""
-    earlier = _earlier_files(out)
-    ours = {(file.path, file.hash) for file in (*earlier, *manifest.files)}
-    for file in manifest.files:
-        if (path := out / file.path).exists() and (file.path, hash_file(path)) not in ours:
-            raise LmprepError(
-                f"{path} is in the way, and lmprep did not write it as it is; "
-                "move it, or name a new folder for the export"
-            )
-    for file in earlier:
-        if not file.fault(out):
-            (out / file.path).unlink()
-    for file in manifest.files:
-        with staged(out / file.path) as aside:
-            (scratch / file.path).rename(aside)
-    manifest.write(out)
-
-
 def export_model(
     run: StrPath, out: StrPath, *, format: str, push: str | None = None
 ) -> ExportedModel:
@@ -162,19 +124,17 @@ def export_model(
         _converter(curriculum.recipe.model)  # refuses before anything is written
     if curriculum.eod_id is None:
         warn("the run's shards were imported without a tokenizer, so the export has none")
-    _earlier_files(out)
-    with locked(out), tempfile.TemporaryDirectory(STAGING_SUFFIX, ".", out) as name:
-        scratch = Path(name)
-        WRITERS[format](checkpoint, curriculum, scratch)
-        _write_json(scratch / "metrics.json", _metrics(checkpoint, stored))
-        names = sorted(path.name for path in scratch.iterdir())
+    with open_output(out, "export-model", ExportManifest) as output, output.draft() as draft:
+        WRITERS[format](checkpoint, curriculum, draft)
+        _write_json(draft / "metrics.json", _metrics(checkpoint, stored))
+        names = sorted(path.name for path in draft.iterdir())
         manifest = ExportManifest(
             format=format,
             step=progress.step,
             data_digest=progress.data_digest,
-            files=[FileRecord.of(scratch, name) for name in names],
+            files=[FileRecord.of(draft, name) for name in names],
         )
-        _move_in(scratch, out, manifest)
+        output.move_in(draft, manifest, keep_edited=True)
     message = f"Weights after step {progress.step:,}"
     url = hub.push_files(out, names, push, message) if push else None
     return {"format": format, "step": progress.step, "files": names, "url": url}

@@ -1,4 +1,4 @@
-"""What the commands share: common flags, and the ways to print a result."""
+"""How commands print a result, and the likely next command."""
 
 import json
 import shlex
@@ -17,19 +17,6 @@ from lmprep.progress import note, printable
 from lmprep.tools.tables import cell_text
 
 _LOG_WIDTH = 1000
-PATH = click.Path(path_type=Path)
-
-json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-workers_option = click.option(
-    "--workers", type=click.IntRange(min=1), help="Tasks at once.  [default: the usable cores]"
-)
-engine_option = click.option(
-    "--engine",
-    type=click.Choice(["local", "ray"]),
-    default="local",
-    show_default=True,
-    help="Run on this machine, or on a Ray cluster with a shared file system.",
-)
 
 
 def print_json(result: Any) -> None:

@@ -4,7 +4,7 @@ import io
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lmprep.tools.output import print_table
+from lmprep.tools.commands.printing import print_table
 
 markup = st.sampled_from(["[bold]a[/bold]", "[/]", ":smile:", "[link=x]y", "a\\[b]", "中文"])
 words = st.from_regex(r"[!-~]{1,9}", fullmatch=True) | markup
