@@ -89,7 +89,8 @@ class LanguageModel(nn.Module):
 
     def repeated_blocks(self) -> list[nn.Module]:
         """The units to shard, recompute and compile. Each is run by calling it."""
-        return []
+        lists = [child for child in self.children() if isinstance(child, nn.ModuleList)]
+        return [block for blocks in lists for block in blocks]
 
     def initial_state(self, rows: int, device: torch.device) -> list[Tensor]:
         """What a fresh row carries from step to step, rows first; empty if there is nothing."""

@@ -143,9 +143,6 @@ class Gpt(LanguageModel):
     def roles(self) -> dict[str, Role]:
         return super().roles() | {"embed_tokens.weight": "embedding", "lm_head.weight": "head"}
 
-    def repeated_blocks(self) -> list[nn.Module]:
-        return list(self.layers)
-
 
 def build(settings: GptSettings, *, vocab_size: int, seq_len: int, eod_id: int | None) -> Gpt:
     if settings.restart_at_documents and eod_id is None:

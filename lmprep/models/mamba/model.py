@@ -106,9 +106,6 @@ class Mamba(LanguageModel):
         }
         return roles | {"embeddings.weight": "embedding"}
 
-    def repeated_blocks(self) -> list[nn.Module]:
-        return list(self.layers)
-
     def load_pretrained(self, recipe_folder: Path) -> None:
         if self.settings.pretrained is not None:
             load_hugging_face(self, self.settings.pretrained, recipe_folder)

@@ -134,9 +134,6 @@ class Neon(LanguageModel):
         roles |= {name: "other" for name in roles if name.endswith(".taps")}
         return roles | {"embedding.weight": "embedding"}
 
-    def repeated_blocks(self) -> list[nn.Module]:
-        return list(self.blocks)
-
     def grow(self, steps_done: int, total_steps: int) -> str | None:
         before, due = int(self.kernel_width), self.settings.kernel_width(steps_done, total_steps)
         if due <= before:

@@ -220,9 +220,6 @@ class SymbolicLight(LanguageModel):
         roles |= {name: "head" for name in roles if name in HEAD_WEIGHTS}
         return roles | {"embedding.weight": "embedding"}
 
-    def repeated_blocks(self) -> list[nn.Module]:
-        return list(self.blocks)
-
 
 def build(
     settings: SymbolicLightSettings, *, vocab_size: int, seq_len: int, eod_id: int | None

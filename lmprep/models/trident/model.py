@@ -173,9 +173,6 @@ class Trident(LanguageModel):
             "head.weight": "head",
         }
 
-    def repeated_blocks(self) -> list[nn.Module]:
-        return [*self.core, *self.decoder]
-
 
 def build(
     settings: TridentSettings, *, vocab_size: int, seq_len: int, eod_id: int | None
