@@ -23,7 +23,7 @@ plan = curriculum.plan
 rows = addresses(curriculum, range(plan.steps, plan.steps + 1))
 places = [
     list(curriculum.sequence(plan.sources[source]).locate(start, start + length))
-    for source, start, length in zip(rows.source, rows.spans.start.tolist(), rows.length.tolist())
+    for source, start, length in zip(rows.source, rows.spans.start, rows.spans.length)
 ]
 print(f"{len(places):,} rows of step {plan.steps:,}, each down to its file and offset")
 """
