@@ -17,6 +17,7 @@ from lmprep.curriculum.stream import BatchStream, open_stream
 
 SHAPES = {(32, 256): 4, (64, 1024): None}  # batch size and length -> the target
 COLD_WINDOWS = 1024
+TOKENS = 200_000_000  # a second or two, so that opening the stream hardly counts
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 
@@ -58,7 +59,7 @@ def seconds_to_drain(batches: Iterable[object]) -> float:
 
 
 def compare(shards: Path, batch_size: int, seq_len: int, runs: int) -> None:
-    stream = stream_of(shards, batch_size, seq_len, 30_000_000)
+    stream = stream_of(shards, batch_size, seq_len, TOKENS)
     flat = shards.parent / "batches-flat.bin"
     data, offsets = flat_copy(stream, flat)
     for batch, (x, y) in zip(stream, row_by_row(data, offsets, seq_len), strict=True):

@@ -31,6 +31,14 @@ class Cost:
     peak_bytes: int  # of the largest single process
     stdout: str
 
+    def followed_by(self, other: "Cost") -> "Cost":
+        return Cost(
+            self.seconds + other.seconds,
+            self.cpu_seconds + other.cpu_seconds,
+            max(self.peak_bytes, other.peak_bytes),
+            self.stdout + other.stdout,
+        )
+
 
 def argument_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)

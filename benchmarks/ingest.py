@@ -1,29 +1,28 @@
-"""`lmprep ingest` beside bare loops that only read and rewrite, and on awkward shapes of input."""
+"""`lmprep ingest` beside bare loops that only read and rewrite, and on awkward shapes of input.
+
+Plain copies lengthen the input, as no contender keeps anything from one document to the next.
+`--dedup` does, so its copies are respelled.
+"""
 
 import argparse
-import itertools
-import json
-import shutil
 import statistics
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import pyarrow.parquet as pq
 import xxhash
 
-from benchmarks.harness import (
-    Cost,
-    argument_parser,
-    in_turns,
-    lmprep,
-    measure,
-    median_ratio,
-    prepared_corpus,
-    report,
-)
-from lmprep.prep.corpus import CorpusManifest, iter_documents
+from benchmarks import inputs
+from benchmarks.harness import Cost, lmprep, measure, prepared_corpus, report
+from benchmarks.race import Contender, Text, race, race_parser, report_speed
+from lmprep.prep.corpus import CorpusManifest
 from lmprep.workers import usable_cores
+
+COPIES, DEDUP_COPIES = 10, 5
+SMALL_FILES = 50_000
+CONTENDERS = ("lmprep", "lmprep-1-worker", "bare-loop")
 
 # Both peers write zstd Parquet at level 1, as lmprep does, on one core.
 PYARROW_LOOP = """
@@ -48,10 +47,6 @@ with open(sys.argv[1], "rb") as lines, pq.ParquetWriter(
 """
 
 
-def texts_of(corpus: Path) -> Iterator[str]:
-    return (document["text"] for document in iter_documents(corpus))
-
-
 def digest(texts: Iterator[str]) -> str:
     total = xxhash.xxh3_128()
     for text in texts:
@@ -59,116 +54,107 @@ def digest(texts: Iterator[str]) -> str:
     return total.hexdigest()
 
 
-def made(path: Path, make: Callable[[Path], None]) -> Path:
-    """An input that is made once, and kept only if it is whole."""
-    if not path.exists():
-        make(aside := path.with_name(f"unfinished-{path.name}"))
-        aside.rename(path)
-    return path
-
-
-def write_jsonl(path: Path, corpus: Path, size: int | None = None) -> None:
-    """The corpus once, or over and over until the file has `size` bytes."""
-    with path.open("wb") as file:
-        while not file.tell() or file.tell() < (size or 0):
-            for number, text in enumerate(texts_of(corpus)):
-                file.write(json.dumps({"id": number, "text": text}).encode() + b"\n")
-                if size and file.tell() >= size:
-                    return
-
-
-def write_small_files(folder: Path, corpus: Path) -> None:
-    texts = (text[:2000] for text in texts_of(corpus))
-    for number, text in zip(range(50_000), itertools.cycle(texts)):
-        path = folder / f"{number // 1000:02}/{number:05}.txt"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, "utf-8")
-
-
-def emptied(folder: Path) -> Path:
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
-    return folder
-
-
-def ingest(args: argparse.Namespace, *arguments: object) -> Cost:
-    return lmprep("ingest", *arguments, "-o", emptied(args.work / "ingest-ours"))
+def ingest(args: argparse.Namespace, flags: list[object], source: Path) -> Cost:
+    return lmprep("ingest", source, *flags, "-o", inputs.emptied(args.work / "ingest-ours"))
 
 
 def peer(args: argparse.Namespace, script: str, source: Path) -> Cost:
-    return measure(sys.executable, "-c", script, source, emptied(args.work / "ingest-peer"))
+    return measure(sys.executable, "-c", script, source, inputs.emptied(args.work / "ingest-peer"))
 
 
-def race(args: argparse.Namespace, source: Path, script: str) -> dict[str, list[float]]:
-    contenders = {
-        "lmprep, 1 worker": lambda: ingest(args, source, "--workers", 1).seconds,
-        "lmprep, all cores": lambda: ingest(args, source).seconds,
-        "bare loop": lambda: peer(args, script, source).seconds,
-    }
-    return in_turns(contenders, args.runs)
+def against_a_loop(args: argparse.Namespace, text: Text, script: str) -> list[Contender]:
+    """Race those that were chosen. Returns all of `CONTENDERS`; the others have no costs."""
+    runs = [
+        partial(ingest, args, []),
+        partial(ingest, args, ["--workers", 1]),
+        partial(peer, args, script),
+    ]
+    contenders = [Contender(name, run, text) for name, run in zip(CONTENDERS, runs, strict=True)]
+    race([contender for contender in contenders if contender.name in args.only], args.runs)
+    return contenders
 
 
-def from_parquet(args: argparse.Namespace, text_bytes: int) -> None:
-    print("Parquet")
-    one, every, bare = race(args, args.data, PYARROW_LOOP).values()
-    rows = sum(pq.read_metadata(path).num_rows for path in (args.work / "ingest-peer").iterdir())
-    counts = CorpusManifest.read(args.work / "ingest-ours").counts()
-    assert rows == sum(source["read"] for source in counts.values())
-    bare_rate = text_bytes / 1e6 / statistics.median(bare)
-    target = min(100, 0.7 * bare_rate)
-    report("bare pyarrow read and rewrite, 1 core", bare_rate, "MB/s")
-    report("lmprep, 1 core", text_bytes / 1e6 / statistics.median(one), "MB/s", at_least=target)
-    per_core = text_bytes / 1e6 / statistics.median(every) / usable_cores()
-    report(f"lmprep, {usable_cores()} cores", per_core, "MB/s a core", at_least=target)
+def from_parquet(args: argparse.Namespace, corpus: Path) -> None:
+    copies = args.copies or COPIES
+    print(f"Parquet, {copies} copies")
+    folder, tiny = inputs.copied(args.work, args.data, copies), inputs.tiny_parquet(args.work)
+    text = Text(folder, copies * inputs.text_bytes(corpus), tiny)
+    every, one, bare = against_a_loop(args, text, PYARROW_LOOP)
+    target = 100.0
+    if bare.costs and (every.costs or one.costs):
+        theirs = (args.work / "ingest-peer").iterdir()
+        counts = CorpusManifest.read(args.work / "ingest-ours").counts().values()
+        assert sum(pq.read_metadata(p).num_rows for p in theirs) == sum(c["read"] for c in counts)
+        target = min(target, 0.7 * statistics.median(bare.rates()))
+    for ours, cores in (every, usable_cores()), (one, 1):
+        report_speed(ours, bare)
+        if ours.costs:
+            rate = statistics.median(ours.rates()) / cores
+            report(f"  {ours.name}", rate, "MB/s a core", at_least=target)
 
 
 def from_json_lines(args: argparse.Namespace, corpus: Path) -> None:
-    print("JSON Lines")
-    path = made(args.work / "corpus.jsonl", lambda aside: write_jsonl(aside, corpus))
-    one, every, bare = race(args, path, JSON_LOOP).values()
-    batches = pq.ParquetFile(args.work / "ingest-peer/all.parquet").iter_batches(1000)
-    theirs = (text for batch in batches for text in batch["text"].to_pylist())
-    assert digest(theirs) == digest(texts_of(args.work / "ingest-ours"))
-    report("1 worker against a json.loads loop", median_ratio(bare, one), "times")
-    report("all cores against a json.loads loop", median_ratio(bare, every), "times", at_least=1.5)
+    copies = args.copies or COPIES
+    print(f"JSON Lines, {copies} copies in one file")
+    path, tiny = inputs.json_lines(args.work, corpus, copies), inputs.tiny_json_lines(args.work)
+    text = Text(path, copies * inputs.text_bytes(corpus), tiny)
+    every, one, bare = against_a_loop(args, text, JSON_LOOP)
+    if bare.costs and (every.costs or one.costs):
+        batches = pq.ParquetFile(args.work / "ingest-peer/all.parquet").iter_batches(1000)
+        theirs = (text for batch in batches for text in batch["text"].to_pylist())
+        assert digest(theirs) == digest(inputs.texts_of(args.work / "ingest-ours"))
+    report_speed(every, bare, at_least=1.5)
+    report_speed(one, bare)
+    report_speed(every, one, at_least=1.5)
+    if one.costs:
+        report("  peak memory of a worker", one.peak_bytes() / 1e6, "MB", at_most=1000)
 
 
-def with_dedup(args: argparse.Namespace, text_bytes: int) -> None:
-    for dedup in "exact", "near":
-        cost = min(
-            (ingest(args, args.data, "--dedup", dedup) for _ in "12"), key=lambda c: c.seconds
-        )
-        report(f"--dedup {dedup}", text_bytes / 1e6 / cost.cpu_seconds, "MB a CPU-second")
-        report(f"--dedup {dedup}, peak memory", cost.peak_bytes / 1e6, "MB")
-
-
-def one_large_file(args: argparse.Namespace, corpus: Path) -> None:
-    path = made(args.work / "large.jsonl", lambda aside: write_jsonl(aside, corpus, 10**9))
-    alone, together = ingest(args, path, "--workers", 1), ingest(args, path, "--workers", 2)
-    report("one 1 GB JSON Lines file, 2 workers", together.seconds, "s")
-    report("  speed-up over 1 worker", alone.seconds / together.seconds, "times", at_least=1.5)
-    report("  peak memory of a worker", alone.peak_bytes / 1e6, "MB", at_most=1000)
+def with_dedup(args: argparse.Namespace, corpus: Path) -> None:
+    copies = args.copies or DEDUP_COPIES
+    print(f"Duplicates, {copies} respelled copies")
+    folder, tiny = inputs.respelled(args.work, corpus, copies), inputs.tiny_parquet(args.work)
+    text = Text(folder, copies * inputs.text_bytes(corpus), tiny)
+    contenders = [
+        Contender(f"--dedup {dedup}", partial(ingest, args, ["--dedup", dedup]), text)
+        for dedup in ("exact", "near")
+    ]
+    race(contenders, args.runs)
+    for contender in contenders:
+        cpu_seconds = statistics.median(cost.cpu_seconds for cost in contender.costs)
+        report(f"  {contender.name}", text.size_bytes / 1e6 / cpu_seconds, "MB a CPU-second")
+        report(f"  {contender.name}, peak memory", contender.peak_bytes() / 1e6, "MB")
 
 
 def many_small_files(args: argparse.Namespace, corpus: Path) -> None:
-    folder = made(args.work / "small-files", lambda aside: write_small_files(aside, corpus))
-    report("50,000 small files", ingest(args, f"small={folder}").seconds, "s")
-    out = args.work / "ingest-ours"
+    print(f"{SMALL_FILES:,} small files")
+    folder = inputs.small_files(args.work, corpus, SMALL_FILES)
+    size = sum(path.stat().st_size for path in folder.rglob("*.txt"))
+    out, shards = args.work / "ingest-ours", inputs.emptied(args.work / "ingest-shards")
+
+    def as_one_source(path: Path) -> Cost:
+        return lmprep("ingest", f"small={path}", "-o", inputs.emptied(out))
+
+    text = Text(folder, size, inputs.small_files(args.work, corpus, 2))
+    race([Contender("lmprep", as_one_source, text)], args.runs)
     report("  parts", len(CorpusManifest.read(out).parts), at_most=20)
-    shards = emptied(args.work / "ingest-shards")
     lmprep("shard", out, "--tokenizer", "bytes", "-o", shards)
     report("  shards", len(list(shards.rglob("*.bin"))), at_most=20)
 
 
+CASES = {
+    "parquet": from_parquet,
+    "jsonl": from_json_lines,
+    "dedup": with_dedup,
+    "small-files": many_small_files,
+}
+
+
 def main() -> None:
-    args = argument_parser(__doc__).parse_args()
+    args = race_parser(__doc__, list(CASES), CONTENDERS).parse_args()
     corpus = prepared_corpus(args)
-    text_bytes = sum(part.text_bytes for part in CorpusManifest.read(corpus).parts)
-    from_parquet(args, text_bytes)
-    from_json_lines(args, corpus)
-    with_dedup(args, text_bytes)
-    one_large_file(args, corpus)
-    many_small_files(args, corpus)
+    for case in args.cases:
+        CASES[case](args, corpus)
 
 
 if __name__ == "__main__":

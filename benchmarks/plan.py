@@ -1,17 +1,26 @@
-"""`lmprep --help`, `plan` on the real shards, and `plan` on a made-up 15 trillion tokens."""
+"""`lmprep --help`, `plan` on the real shards, and `plan` on a made-up 15 trillion tokens.
 
+The commands are mostly start-up, which is what their user waits for. So the planning itself is
+also timed in this process.
+"""
+
+import contextlib
+import io
 import json
 import statistics
 import sys
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.harness import Cost, argument_parser, lmprep, measure, prepared_shards, report
+from lmprep import plan
 from lmprep.curriculum.recipe.tables import value_text
 from lmprep.shards.write.bin_shards import DEFAULT_SHARD_TOKENS
 from tests.shards.helpers import made_up_shards
 
 TOKENS, SOURCES = 15 * 10**12, 200
+PLANS_PER_RUN = 5
 
 LAST_BATCH = """
 import sys
@@ -64,6 +73,9 @@ def main() -> None:
     timed("plan, 15T tokens", lambda: lmprep("plan", large), args.runs, 2)
     ledger = json.loads(lmprep("plan", large, "--json").stdout)
     print(f"  {ledger['tokens']:,} tokens from {len(ledger['sources'])} sources")
+    with contextlib.redirect_stderr(io.StringIO()):  # its warnings about caps
+        seconds = timeit.repeat(lambda: plan(large), number=1, repeat=PLANS_PER_RUN * args.runs)
+    report("plan, 15T tokens, without start-up", statistics.median(seconds), "s")
     last_batch = [sys.executable, "-c", LAST_BATCH, large]
     print(" ", timed("last batch's addresses", lambda: measure(*last_batch), args.runs, 2).strip())
 
