@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -25,8 +25,9 @@ from lmprep.shards.manifest import (
 )
 from lmprep.shards.scanning import digest_of
 from lmprep.storage.files import StrPath
-from lmprep.tokenize.base import Tokenizer
-from lmprep.tokenize.loading import open_saved
+
+if TYPE_CHECKING:
+    from lmprep.tokenize.base import Tokenizer
 
 
 class TokenSequence(FlatTokens):
@@ -181,7 +182,9 @@ class Shards:
         self.sources = sorted({source for source, _ in self._stored})
         self._readers = {f.path: TokenFileReader(self.folder, f) for f in self.manifest.files}
 
-    def tokenizer(self) -> Tokenizer:
+    def tokenizer(self) -> "Tokenizer":
+        from lmprep.tokenize.loading import open_saved  # it loads numba, which planning never needs
+
         if self.tokenizer_info is None:
             raise LmprepError(
                 f"{self.folder} has no tokenizer, as it was imported without one; "
