@@ -5,22 +5,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from lmprep.errors import LmprepError
 from lmprep.prep.texts import text_buffers
 from lmprep.progress import note
 from lmprep.storage.files import hash_json, new_hash, write_atomic
 from lmprep.storage.manifests import FileRecord
+from lmprep.tokenize.compiled.encoder import ChunkEncoder
 from lmprep.tokenize.compiled.pieces import Pieces
 from lmprep.tokenize.info import TokenizerInfo, TokenizerKind
-
-if TYPE_CHECKING:
-    import pyarrow as pa
-
-    from lmprep.tokenize.compiled.encoder import ChunkEncoder
 
 Ids = Sequence[int] | np.ndarray
 Encoded = tuple[np.ndarray, np.ndarray]  # flat ids, and each document's length
@@ -60,7 +57,7 @@ class Tokenizer(ABC):
             write_atomic(folder / name, content)
         return self.info
 
-    def encode_documents(self, texts: "pa.Array", *, bos: bool) -> Encoded:
+    def encode_documents(self, texts: pa.Array, *, bos: bool) -> Encoded:
         """All ids, flat, in `self.dtype`, and each document's length, separators included.
 
         `texts` holds valid UTF-8 and no nulls. Several threads may call this at once.
@@ -72,7 +69,7 @@ class Tokenizer(ABC):
         return self._encode_documents(texts, bos)
 
     @abstractmethod
-    def _encode_documents(self, texts: "pa.Array", bos: bool) -> Encoded: ...
+    def _encode_documents(self, texts: pa.Array, bos: bool) -> Encoded: ...
 
     @abstractmethod
     def encode(self, text: str) -> list[int]:
@@ -103,20 +100,18 @@ class LibraryTokenizer(Tokenizer):
     def _encode_with_library(self, texts: list[str]) -> Sequence[Ids]: ...
 
     @cached_property
-    def _compiled(self) -> "ChunkEncoder | None":
+    def _compiled(self) -> ChunkEncoder | None:
         if isinstance(pieces := self._compilable(), str):
             note(f"Encoding with {self._library_name()}, as this tokenizer {pieces}")
             return None
-        from lmprep.tokenize.compiled.encoder import ChunkEncoder
-
         return ChunkEncoder(pieces, self.dtype)
 
-    def _encode_documents(self, texts: "pa.Array", bos: bool) -> Encoded:
+    def _encode_documents(self, texts: pa.Array, bos: bool) -> Encoded:
         with self._starting:
             compiled = self._compiled
         bos_id, eod_id = self.info.bos_id if bos else None, self.info.eod_id
         if compiled:
-            return compiled.encode(*text_buffers(texts), bos_id, eod_id)
+            return compiled.encode(texts, bos_id, eod_id)
         documents = self._encode_with_library(texts.to_pylist())
         parts: list[Any] = [np.array([eod_id], self.dtype)] * (2 + bos) * len(documents)
         parts[bos :: 2 + bos] = documents
@@ -132,7 +127,7 @@ class ByteTokenizer(Tokenizer):
     def __init__(self) -> None:
         super().__init__("bytes", {}, vocab_size=257, eod_id=256, bos_id=None)
 
-    def _encode_documents(self, texts: "pa.Array", bos: bool) -> Encoded:
+    def _encode_documents(self, texts: pa.Array, bos: bool) -> Encoded:
         data, bounds = text_buffers(texts)
         return np.insert(data.astype(self.dtype), bounds[1:], 256), np.diff(bounds) + 1
 

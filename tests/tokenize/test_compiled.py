@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from sentencepiece import SentencePieceProcessor
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
+from lmprep.errors import LmprepError
 from lmprep.tokenize.compiled import cache, encoder
 from lmprep.tokenize.sentencepiece_model import SentencePieceTokenizer, compilable
 from tests.tokenize.helpers import AWKWARD, encode_each, made_up_text, stock_model, texts
@@ -143,6 +144,11 @@ def test_ids_beyond_16_bits(model_type):
 
 
 @both_types
+def test_an_id_for_every_byte_fits(model_type):
+    checker(stock_model(model_type, add_dummy_prefix=True))(["\0", "", "\0" * 700] * 99, bos=True)
+
+
+@both_types
 @pytest.mark.parametrize("prefix", [False, True])
 def test_a_literal_space_mark_survives(model_type, prefix):
     tokenizer = SentencePieceTokenizer(stock_model(model_type, add_dummy_prefix=prefix), "test")
@@ -150,6 +156,13 @@ def test_a_literal_space_mark_survives(model_type, prefix):
     for text, ids in zip(AWKWARD + marked, encode_each(tokenizer, AWKWARD + marked), strict=True):
         assert ids[:-1] == tokenizer.encode(text)
         assert tokenizer.decode(ids) == text
+
+
+@pytest.mark.parametrize("documents", [[b"a\xf0"], [b"\x80" * 99], [b"\xe4\xb8", b"\xad"]])
+def test_invalid_utf8_is_refused(documents):
+    unchecked = pa.array(documents, pa.large_binary()).view(pa.large_string())
+    with pytest.raises(LmprepError, match="not valid UTF-8"):
+        SentencePieceTokenizer(stock_model(), "test.model").encode_documents(unchecked, bos=False)
 
 
 def test_threads_and_sliced_arrays():

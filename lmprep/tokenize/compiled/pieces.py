@@ -1,4 +1,4 @@
-"""A vocabulary as the encoder takes it. Importing this does not load numba."""
+"""A vocabulary as the encoder takes it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

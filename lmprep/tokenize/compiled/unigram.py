@@ -7,31 +7,31 @@ path therefore has a `limit`, and is used only while the score is smaller in siz
 
 import numpy as np
 
-from lmprep.tokenize.compiled.batch import Batch
-from lmprep.tokenize.compiled.kernels.documents import put_piece
-from lmprep.tokenize.compiled.kernels.machine import compiled, inlined, load_bytes, wide
-from lmprep.tokenize.compiled.kernels.trie import character_bytes, piece_at, send_for_nodes, walk
-from lmprep.tokenize.compiled.tables import Tables
+from lmprep.tokenize.compiled.batch import Work
+from lmprep.tokenize.compiled.machine import called, inlined, load, load_bytes, unsigned, wide
+from lmprep.tokenize.compiled.tables import Tables, put_piece
+from lmprep.tokenize.compiled.trie import piece_at, prefetch_nodes, root, walk
+from lmprep.tokenize.compiled.utf8 import character_bytes
 
 RESET = 100_000  # SentencePiece's score starts again from 0 once it passes this
 _SPACE_MARK = 0x8196E2  # U+2581 in UTF-8
 
 
 @inlined
-def _propose(batch: Batch, place: int, stop: int, piece: int, total: np.float32) -> None:
+def _propose(work: Work, place: int, stop: int, piece: int, total: np.float32) -> None:
     """`best` holds the two best scores at each place, and `links` the winning last step."""
-    best = batch.best[2 * stop]
-    batch.best[2 * stop + 1] = max(batch.best[2 * stop + 1], min(best, total))
+    best = work.best[2 * stop]
+    work.best[2 * stop + 1] = max(work.best[2 * stop + 1], min(best, total))
     if total > best:
-        batch.best[2 * stop] = total
-        batch.links[3 * stop], batch.links[3 * stop + 1] = piece, place
+        work.best[2 * stop] = total
+        work.links[3 * stop], work.links[3 * stop + 1] = piece, place
 
 
 @inlined
-def _search(tables: Tables, batch: Batch, start: int, size: int, score: np.float32) -> float:
+def _search(tables: Tables, work: Work, start: int, size: int, score: np.float32) -> float:
     """Fill `best` and `links`; return the size of the lowest score met, infinite after a reset."""
-    text, best = batch.text, batch.best
-    send_for_nodes(tables, text, start, size)
+    trie, text, best = tables.trie, work.text, work.best
+    prefetch_nodes(trie, text, start, size)
     for index in range(2 * size + 2):
         best[index] = -np.inf
     best[0], place, frontier, lowest = score, wide(0), wide(0), score
@@ -42,27 +42,27 @@ def _search(tables: Tables, batch: Batch, start: int, size: int, score: np.float
                 best[2 * ahead] -= score
             score, lowest = np.float32(0), np.float32(-np.inf)
         after = place + character_bytes(text[start + place])
-        node, stop, known = tables.root, place, False
+        node, stop, known = root(trie), place, False
         while stop < size and node >= 0:
-            node, stop = walk(tables, node, text, start + stop, start + stop + 1), stop + 1
-            piece = piece_at(tables, node)
+            node, stop = walk(trie, node, text, start + stop, start + stop + 1), stop + 1
+            piece = piece_at(trie, node)
             if piece >= 0:
                 total = score + tables.scores[piece]
-                _propose(batch, place, stop, piece, total)
+                _propose(work, place, stop, piece, total)
                 known, lowest = known or stop == after, min(lowest, total)
         if not known:
             total = score + tables.scores[tables.byte_ids[0]]
             lowest = min(lowest, total)
             if load_bytes(text, start + place, after - place) == _SPACE_MARK:
                 total, lowest = np.float32(0), np.float32(-np.inf)  # `encode` cuts the text here
-            _propose(batch, place, after, wide(-1), total)
+            _propose(work, place, after, wide(-1), total)
         place, frontier = after, max(frontier, stop)
     return -np.float64(lowest)
 
 
-@compiled
+@called
 def best_path(
-    tables: Tables, batch: Batch, start: int, size: int, at: int, score: np.float32
+    tables: Tables, work: Work, start: int, size: int, at: int, score: np.float32
 ) -> tuple[int, np.float32, int]:
     """Write the ids from `at` on; return the next place, the new score and the path's limit.
 
@@ -70,14 +70,14 @@ def best_path(
     result, so a path survives if each of its steps leads by `size` such errors, for both rivals,
     in this search and in the other one. From a negative score, it holds within `rounding_class`.
     """
-    depth = _search(tables, batch, start, size, score)
-    links, best, place, lead = batch.links, batch.best, size, np.inf
+    depth = _search(tables, work, start, size, score)
+    links, best, place, lead = work.links, work.best, size, np.inf
     while place:
         lead = min(lead, np.float64(best[2 * place]) - best[2 * place + 1])
         links[3 * links[3 * place + 1] + 2], place = place, links[3 * place + 1]
     while place < size:
         stop = links[3 * place + 2]
-        at = put_piece(tables, batch, wide(links[3 * stop]), start + place, start + stop, at)
+        at = put_piece(tables, work, wide(links[3 * stop]), start + place, start + stop, at)
         place = stop
     if score == 0:
         limit = min(lead * 2.0**23 / size - depth, RESET) - depth - 2
@@ -99,8 +99,10 @@ def rounding_class(score: np.float32) -> int:
 
 
 @inlined
-def replay(tables: Tables, batch: Batch, start: int, stop: int, score: np.float32) -> np.float32:
-    """The score after the ids from `start` to `stop`."""
+def replay(tables: Tables, ids: np.ndarray, start: int, stop: int, score: np.float32) -> np.float32:
+    """The score after the ids between these bytes."""
+    mask = (1 << 8 * tables.id_bytes) - 1
     while start < stop:
-        score, start = score + tables.scores[batch.ids[start]], start + 1
+        score += tables.scores[unsigned(load(ids, start) & mask)]
+        start += tables.id_bytes
     return score

@@ -1,0 +1,83 @@
+"""How numba compiles the encoder, and operations on whole words."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import extending, types
+from numba.core import cgutils
+from numba.cpython.unsafe import numbers
+
+from lmprep.storage.files import hash_file, hash_json
+
+MIX = -0x61C8864680B583EB  # 2**64 divided by the golden ratio: multiplying by it is a hash
+
+# Nothing allocates, so reference counting (_nrt) would only cost time.
+_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
+# Python never calls the functions inside a kernel, and wrappers for them are slow to compile.
+_INNER: dict[str, Any] = _OPTIONS | {"no_cfunc_wrapper": True, "no_cpython_wrapper": True}
+inlined: Any = numba.njit(forceinline=True, **_INNER)
+called: Any = numba.njit(**_INNER)
+# For large functions with one caller: LLVM would optimise their whole call tree once more.
+pasted: Any = numba.njit(inline="always", **_INNER)
+intrinsic: Any = extending.intrinsic
+trailing_zeros: Any = numbers.trailing_zeros
+wide: Any = np.int64  # numba would compile a callee anew for each literal or narrower argument
+unsigned: Any = np.uint64  # as an index, it spares the test for one that counts from the end
+
+_SOURCES = [hash_file(path) for path in sorted(Path(__file__).parent.rglob("*.py"))]
+_VERSION = hash_json([_SOURCES, numba.config.BOUNDSCHECK])[:12]  # type: ignore[attr-defined]
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """`numba.njit(cache=True)`, for a function that Python calls.
+
+    numba's cache notices neither an edit to a callee in another file nor NUMBA_BOUNDSCHECK, so
+    both go into the name under which the code is kept.
+    """
+    function.__qualname__ += f"_{_VERSION}"
+    compiled: Any = numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+    with suppress(RuntimeError):  # no folder can be written, of which `ChunkEncoder` warns
+        compiled.enable_caching()
+    return compiled
+
+
+@inlined
+def load(array: np.ndarray, index: int) -> int:
+    """The 8 bytes from `array[index]` on, the first of them lowest. LLVM reads them at once."""
+    word = 0
+    for offset in range(8):
+        word |= wide(array[unsigned(index + offset)]) << 8 * offset
+    return word
+
+
+@inlined
+def load_bytes(array: np.ndarray, index: int, count: int) -> int:
+    """`load`, keeping at most `count` bytes. Two shifts, since one of 64 bits is undefined."""
+    bits = 4 * max(0, min(count, 8))
+    return load(array, index) & ~(-1 << bits << bits)
+
+
+@inlined
+def store(array: np.ndarray, index: int, word: int) -> None:
+    for offset in range(8):
+        array[unsigned(index + offset)] = word >> 8 * offset
+
+
+@intrinsic
+def prefetch(typing: Any, array: Any, index: Any) -> Any:
+    """Hint that `array[index]` will soon be read. It reads nothing, so any index is safe."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        data = context.make_array(array)(context, builder, args[0]).data
+        address = builder.bitcast(builder.gep(data, [args[1]]), cgutils.voidptr_t)
+        flags = [cgutils.int32_t(flag) for flag in (0, 3, 1)]  # to read; keep close; data
+        kind = ir.FunctionType(ir.VoidType(), [address.type, *[cgutils.int32_t] * 3])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
+        builder.call(function, [address, *flags])
+
+    return types.void(array, types.int64), generate
