@@ -35,7 +35,7 @@ def _obstacle(spec: Spec) -> str | None:
     return next((reason for reason, present in obstacles.items() if present), None)
 
 
-def compilable(spec: Spec, vocab_size: int, load: Callable[[Spec], Encode]) -> Pieces | str:
+def byte_level_pieces(spec: Spec, vocab_size: int, load: Callable[[Spec], Encode]) -> Pieces | str:
     """What the compiled encoder needs, or why it cannot serve. `load` gives the library's."""
     if reason := _obstacle(spec):
         return reason

@@ -12,6 +12,8 @@ from lmprep.storage.manifests import MANIFEST_NAME
 from lmprep.tokenize.base import ByteTokenizer, Tokenizer
 from lmprep.tokenize.info import CONFIG_NAME, JSON_NAME, MODEL_NAME, TokenizerInfo
 from lmprep.tokenize.manifest import TokenizerManifest
+from lmprep.tokenize.sentencepiece_model import SentencePieceTokenizer
+from lmprep.tokenize.tokenizer_json import HuggingFaceTokenizer
 
 _FILE_NAMES = (JSON_NAME, MODEL_NAME, "spiece.model")  # in order of preference
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -44,11 +46,7 @@ def open_saved(folder: StrPath, info: TokenizerInfo) -> Tokenizer:
         return ByteTokenizer()
     path = _checked_file(Path(folder), info)
     if info.kind == "huggingface":
-        from lmprep.tokenize.huggingface import HuggingFaceTokenizer
-
         return HuggingFaceTokenizer(path.read_bytes(), str(path), info.eod_id, info.bos_id)
-    from lmprep.tokenize.sentencepiece_model import SentencePieceTokenizer
-
     return SentencePieceTokenizer(path.read_bytes(), str(path), info.eod_id)
 
 
@@ -71,12 +69,8 @@ def _file_in(folder: Path) -> Path:
 def _from_file(path: Path, eod: str | None) -> Tokenizer:
     content = path.read_bytes()
     if path.suffix.lower() == ".json" or content.startswith(b"{"):
-        from lmprep.tokenize.huggingface import HuggingFaceTokenizer
-
         eos, bos = _configured_tokens(path.with_name(CONFIG_NAME))
         return HuggingFaceTokenizer(content, str(path), eos if eod is None else eod, bos)
-    from lmprep.tokenize.sentencepiece_model import SentencePieceTokenizer
-
     return SentencePieceTokenizer(content, str(path), eod)
 
 
@@ -87,7 +81,7 @@ def _configured_tokens(path: Path) -> list[str | None]:
         tokens = config.get("eos_token"), config.get("bos_token")
         return [token["content"] if isinstance(token, dict) else token for token in tokens]
     except (ValueError, AttributeError, KeyError) as error:
-        raise LmprepError(f"cannot read {path} ({error}); mend or remove it") from None
+        raise LmprepError(f"cannot read {path} ({error}); correct or remove it") from None
 
 
 def _download(name: str) -> Path:

@@ -28,7 +28,7 @@ def is_lossless(model: Any) -> bool:
     )
 
 
-def compilable(model: Any) -> Pieces | str:
+def model_pieces(model: Any) -> Pieces | str:
     """What the compiled encoder needs of a model, or the setting that keeps the model from it."""
     trainer, normalizer, kinds = model.trainer_spec, model.normalizer_spec, model.SentencePiece
     texts, all_scores, all_types = zip(
@@ -37,7 +37,7 @@ def compilable(model: Any) -> Pieces | str:
     scores, types = np.array(all_scores, np.float32), np.array(all_types)
     ids = np.flatnonzero(types == kinds.NORMAL).tolist()
     marked = "\0".join([texts[number] for number in ids])  # no piece holds a NUL
-    # Stock rewrites the spaces of every text; rewriting the pieces once is the same.
+    # The library rewrites the spaces of every text; rewriting the pieces once is the same.
     spellings = marked.replace(SPACE_MARK, " ").encode().split(b"\0")
     unigram = trainer.model_type == trainer.UNIGRAM
     obstacles = {
@@ -71,17 +71,17 @@ def compilable(model: Any) -> Pieces | str:
 
 
 class SentencePieceTokenizer(LibraryTokenizer):
-    """Stock ids, but for one case: stock SentencePiece turns a literal U+2581 into a space.
+    """The library's ids, but for one case: it turns a literal U+2581 into a space.
 
     With a model that is otherwise lossless, the text is cut there and the character is written
-    as its three byte pieces, which stock SentencePiece decodes back to it.
+    as its three byte pieces, which the library decodes back to it.
     """
 
     def __init__(self, content: bytes, name: str, eod: str | int | None = None) -> None:
         try:
             self.model = ModelProto.FromString(content)
-            self._stock: Any = SentencePieceProcessor(num_threads=1)
-            self._stock.LoadFromSerializedProto(content)
+            self._library: Any = SentencePieceProcessor(num_threads=1)
+            self._library.LoadFromSerializedProto(content)
         except (DecodeError, RuntimeError, ValueError, OSError) as error:
             raise LmprepError(
                 f"{name} is not a SentencePiece model ({error}); name a .model file, "
@@ -92,14 +92,14 @@ class SentencePieceTokenizer(LibraryTokenizer):
             {MODEL_NAME: content},
             vocab_size=len(self.model.pieces),
             eod_id=eod if isinstance(eod, int) else self._eod_id(eod, name),
-            bos_id=self._stock.bos_id() if self._stock.bos_id() >= 0 else None,
+            bos_id=self._library.bos_id() if self._library.bos_id() >= 0 else None,
         )
 
     def _eod_id(self, token: str | None, name: str) -> int:
-        if token is None and self._stock.eos_id() >= 0:
-            return int(self._stock.eos_id())
+        if token is None and self._library.eos_id() >= 0:
+            return int(self._library.eos_id())
         ids = {piece.piece: number for number, piece in enumerate(self.model.pieces)}
-        special = [piece for piece, number in ids.items() if self._stock.is_control(number)]
+        special = [piece for piece, number in ids.items() if self._library.is_control(number)]
         if token is None and len(special) == 1:
             return ids[special[0]]
         if token is None:
@@ -121,30 +121,30 @@ class SentencePieceTokenizer(LibraryTokenizer):
 
     def encode(self, text: str) -> list[int]:
         if SPACE_MARK not in text or not is_lossless(self.model):
-            return list(self._stock.encode(text))
+            return list(self._library.encode(text))
         if self.model.normalizer_spec.add_dummy_prefix:
             text = text + " " if self.model.trainer_spec.treat_whitespace_as_suffix else " " + text
-        mark = [self._stock.piece_to_id(f"<0x{byte:02X}>") for byte in SPACE_MARK.encode()]
+        mark = [self._library.piece_to_id(f"<0x{byte:02X}>") for byte in SPACE_MARK.encode()]
         ids = []
         for stretch in text.split(SPACE_MARK):
             ids += self._unprefixed.encode(stretch) + mark
         return ids[: -len(mark)]
 
     def _compilable(self) -> Pieces | str:
-        return compilable(self.model)
+        return model_pieces(self.model)
 
     def _library_name(self) -> str:
         return "the slower sentencepiece library"
 
     def _encode_with_library(self, texts: list[str]) -> Sequence[Ids]:
-        documents: list[Ids] = self._stock.encode(texts, out_type="numpy")
+        documents: list[Ids] = self._library.encode(texts, out_type="numpy")
         for number, text in enumerate(texts):
             if SPACE_MARK in text:
                 documents[number] = self.encode(text)
         return documents
 
     def decode(self, ids: Ids) -> str:
-        return str(self._stock.decode(np.asarray(ids, np.int64).tolist()))
+        return str(self._library.decode(np.asarray(ids, np.int64).tolist()))
 
     def token_bytes(self) -> np.ndarray:
         def size(piece: Any) -> int:

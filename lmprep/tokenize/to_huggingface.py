@@ -9,9 +9,9 @@ from lmprep.errors import LmprepError
 from lmprep.progress import warn
 from lmprep.storage.files import write_atomic
 from lmprep.tokenize.base import Tokenizer
-from lmprep.tokenize.huggingface import plain_spec, vocabulary_of
 from lmprep.tokenize.info import CONFIG_NAME, JSON_NAME
 from lmprep.tokenize.sentencepiece_model import SPACE_MARK, SentencePieceTokenizer, is_lossless
+from lmprep.tokenize.tokenizer_json import plain_spec, vocabulary_of
 
 Spec = dict[str, Any]
 

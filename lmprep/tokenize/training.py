@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import TypedDict, get_args
 
 import pyarrow as pa
 
@@ -27,6 +27,18 @@ _MAX_VOCAB_SIZE = 1_000_000
 _MEASURED_BYTES = 2_000_000  # of each source, for its bytes per token
 
 
+class SourceSample(TypedDict):
+    sample_bytes: int
+    bytes_per_token: float
+
+
+class TrainedTokenizer(TypedDict):
+    model_type: ModelType
+    vocab_size: int
+    hash: str
+    sources: dict[str, SourceSample]
+
+
 def train_tokenizer(
     corpus: StrPath,
     out: StrPath,
@@ -35,7 +47,7 @@ def train_tokenizer(
     model_type: ModelType = "bpe",
     sample_bytes: int | str | None = None,
     special: Sequence[str] = (),
-) -> dict[str, Any]:
+) -> TrainedTokenizer:
     """Train a lossless SentencePiece tokenizer on a sample of `corpus`'s training text.
 
     Writes `out/tokenizer.model`, with pad 0, BOS 1, EOS 2, unk 3 and then the `special` tokens.
@@ -73,7 +85,10 @@ def train_tokenizer(
         "model_type": settings.model_type,
         "vocab_size": manifest.tokenizer.vocab_size,
         "hash": manifest.tokenizer.hash,
-        "sources": {name: source.plain() for name, source in manifest.sources.items()},
+        "sources": {
+            name: {"sample_bytes": source.sample_bytes, "bytes_per_token": source.bytes_per_token}
+            for name, source in manifest.sources.items()
+        },
     }
 
 

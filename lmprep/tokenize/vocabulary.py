@@ -67,7 +67,9 @@ def _sentences(passages: Sequence[str], alphabet: str) -> Iterator[str]:
         yield from stretch.findall(passage)
 
 
-def _train(passages: Sequence[str], alphabet: str, size: int, settings: TokenizerSettings) -> bytes:
+def _run_trainer(
+    passages: Sequence[str], alphabet: str, size: int, settings: TokenizerSettings
+) -> bytes:
     model = io.BytesIO()
     try:
         SentencePieceTrainer.train(
@@ -94,7 +96,7 @@ def learn_model(passages: Sequence[str], size: int, settings: TokenizerSettings)
     room = size - reserved_ids(settings.special) - 1
     # Characters get half of the ids, and more only if longer pieces cannot fill the rest.
     for characters in sorted({min(len(alphabet), limit) for limit in (room // 2, room)}):
-        model = _train(passages, alphabet[:characters], size, settings)
+        model = _run_trainer(passages, alphabet[:characters], size, settings)
         found = SentencePieceProcessor(model_proto=model).vocab_size()
         if found == size:
             return model

@@ -13,7 +13,7 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from lmprep.errors import LmprepError
 from lmprep.tokenize.compiled import cache, encoder
-from lmprep.tokenize.sentencepiece_model import SentencePieceTokenizer, compilable
+from lmprep.tokenize.sentencepiece_model import SentencePieceTokenizer, model_pieces
 from tests.tokenize.helpers import AWKWARD, encode_each, made_up_text, stock_model, texts
 
 SETTINGS = [
@@ -31,7 +31,7 @@ def checker(content):
     """A function that holds the compiled encoder, with one lasting cache, to stock."""
     ours = SentencePieceTokenizer(content, "test.model")
     stock = SentencePieceProcessor(model_proto=content, num_threads=1)
-    assert not isinstance(compilable(ours.model), str)
+    assert not isinstance(model_pieces(ours.model), str)
 
     def check(documents, bos=False):
         assert encode_each(ours, documents, bos) == stock.encode(

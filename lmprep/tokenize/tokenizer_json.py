@@ -11,7 +11,7 @@ import tokenizers
 
 from lmprep.errors import LmprepError, suggest
 from lmprep.tokenize.base import Ids, LibraryTokenizer
-from lmprep.tokenize.byte_level import compilable
+from lmprep.tokenize.byte_level import byte_level_pieces
 from lmprep.tokenize.compiled.pieces import Pieces
 from lmprep.tokenize.info import JSON_NAME
 
@@ -115,7 +115,9 @@ class HuggingFaceTokenizer(LibraryTokenizer):
         }
         try:
             self._spec = _hide(spec, self._special, self.info.hash)
-            self._pieces = compilable(self._spec, vocab_size, lambda spec: _Library(spec).encode)
+            self._pieces = byte_level_pieces(
+                self._spec, vocab_size, lambda spec: _Library(spec).encode
+            )
             if isinstance(self._pieces, str):
                 _ = self._library  # a file that it cannot load is refused before any work
         except Exception as error:  # the library raises bare Exceptions
