@@ -5,6 +5,9 @@ PINS := requirements/pins.txt
 INSTALL := $(BIN)/pip install --quiet --constraint $(PINS)
 DATA ?= bench-data/raw
 BENCHMARKS ?= shard ingest scaling batches plan step mamba families time_to_loss
+# These run a second time, with bounds checks on and with tokenizers 1.0.
+ENCODER_TESTS := test_compiled.py test_byte_level.py test_loading.py \
+	test_machine.py::test_bounds_checks_stop_the_encoder_at_the_end_of_a_buffer
 
 .PHONY: demo quick test lint bench
 
@@ -19,7 +22,8 @@ quick: .venv/.test
 
 test: lint
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
-	PYTHONPATH=.venv/tokenizers1 $(BIN)/pytest --quiet tests/tokenize/test_loading.py tests/tokenize/test_byte_level.py
+	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=.venv/bounds-checked PYTHONPATH=.venv/tokenizers1 \
+		$(BIN)/pytest --quiet $(addprefix tests/tokenize/,$(ENCODER_TESTS))
 
 lint: .venv/.test
 	$(BIN)/ruff check
