@@ -1,13 +1,34 @@
-"""Uploads an exported model to the Hugging Face Hub."""
+"""Files from and to the Hugging Face Hub."""
 
-import time
 from collections.abc import Sequence
 from pathlib import Path
 
+import tenacity
+
 from lmprep.errors import LmprepError, require
-from lmprep.progress import warn
+from lmprep.storage.retry import http_status, is_temporary_status, retry
 
 RETRY_SECONDS = (1.0, 4.0, 15.0, 60.0)
+
+
+def download_file(repo: str, name: str, *, not_local: str, fix: str) -> Path | None:
+    """A model's file, in the Hub's cache. None if it has none, or if offline and not cached.
+
+    An error starts with `not_local`, which says why the Hub was asked, and ends with `fix`.
+    """
+    try:
+        hub = require("huggingface_hub", "hf")
+    except LmprepError as error:
+        raise LmprepError(f"{not_local}. To look on the Hub, {error}") from None
+    try:
+        return Path(hub.hf_hub_download(repo, name))
+    except hub.errors.EntryNotFoundError:
+        return None
+    except Exception as error:  # the types depend on the Hub client's HTTP library
+        reason = str(error).strip().partition("\n")[0]
+        raise LmprepError(
+            f"{not_local}, and the Hugging Face Hub did not give it ({reason}); {fix}"
+        ) from error
 
 
 def check_repo(repo: str) -> None:
@@ -28,25 +49,33 @@ def _upload(folder: Path, files: Sequence[str], repo: str, message: str) -> str:
     return str(url)
 
 
+def _is_temporary(error: Exception) -> bool:
+    status = http_status(error)
+    return status is None or is_temporary_status(status)
+
+
+def _cause(error: Exception) -> str:
+    """Not the client's own text, which can hold signed upload URLs."""
+    status = http_status(error)
+    return f"HTTP {status}" if status else type(error).__name__
+
+
 def push_files(folder: Path, files: Sequence[str], repo: str, message: str) -> str:
     """Commit just `files` to `repo`, which is made private if it is new, and give its URL."""
-    waits = iter(RETRY_SECONDS)
-    while True:
-        try:
-            return _upload(folder, files, repo, message)
-        except Exception as error:  # the classes differ between releases of the Hub's client
-            status = getattr(getattr(error, "response", None), "status_code", None)
-            # The client's own text can hold signed upload URLs.
-            cause = f"HTTP {status}" if status else type(error).__name__
-            refused = status is not None and status < 500 and status not in (408, 429)
-            if refused or (wait := next(waits, None)) is None:
-                fix = (
-                    "check the name, and log in with write access (`hf auth login`, or HF_TOKEN)"
-                    if refused
-                    else "check the network and HF_HUB_OFFLINE, and run the same command again"
-                )
-                raise LmprepError(
-                    f"cannot push to {repo} ({cause}); {fix}. The export in {folder} is complete"
-                ) from error
-            warn(f"the push to {repo} failed ({cause}); trying again in {wait:g} s")
-            time.sleep(wait)
+    try:
+        return retry(
+            lambda: _upload(folder, files, repo, message),
+            is_temporary=_is_temporary,
+            describe=lambda error: f"the push to {repo} failed ({_cause(error)})",
+            pause=tenacity.wait_chain(*map(tenacity.wait_fixed, RETRY_SECONDS)),
+            attempts=len(RETRY_SECONDS) + 1,
+        )
+    except Exception as error:  # the classes differ between releases of the Hub's client
+        fix = (
+            "check the network and HF_HUB_OFFLINE, and run the same command again"
+            if _is_temporary(error)
+            else "check the name, and log in with write access (`hf auth login`, or HF_TOKEN)"
+        )
+        raise LmprepError(
+            f"cannot push to {repo} ({_cause(error)}); {fix}. The export in {folder} is complete"
+        ) from error

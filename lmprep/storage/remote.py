@@ -1,20 +1,23 @@
-"""Inputs behind URLs, through fsspec: passing errors are retried, and secrets never shown."""
+"""Inputs behind URLs, through fsspec: temporary errors are retried, and secrets never shown."""
 
 import functools
 import glob
-import io
 import os
 import re
+import socket
+import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterator
-from typing import Any, BinaryIO, NamedTuple, TypeVar, cast
+from collections.abc import Callable
+from typing import Any, BinaryIO, NamedTuple, cast
 from urllib.parse import unquote, urlsplit
 
-from lmprep.errors import LmprepError, require
-from lmprep.progress import warn
+import fsspec
+import tenacity
+from fsspec.spec import AbstractBufferedFile
+from fsspec.utils import glob_translate
 
-Result = TypeVar("Result")
+from lmprep.errors import LmprepError, require
+from lmprep.storage.retry import Result, causes, http_status, is_temporary_status, retry
 
 _HTTP = ("http", "https")
 _EXTRAS = {
@@ -30,6 +33,7 @@ _CREDENTIAL_HINTS = {
 }
 _SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "HF_TOKEN")
 _MIN_FETCH, _MAX_FETCH = 64 << 10, 16 << 20
+_PAUSE = tenacity.wait_exponential(multiplier=0.25, max=15)
 
 
 class RemoteObject(NamedTuple):
@@ -60,8 +64,6 @@ def _filesystem(url: str) -> Any:
 @functools.cache
 def _connect(protocol: str, environment: tuple[tuple[str, str], ...]) -> Any:
     """One client for as long as the `environment` that configures it stays the same."""
-    import fsspec
-
     options: dict[str, Any] = {"skip_instance_cache": True}
     library = require(*_EXTRAS[protocol]) if protocol in _EXTRAS else None
     if library and protocol in _HTTP:
@@ -80,76 +82,55 @@ def _connect(protocol: str, environment: tuple[tuple[str, str], ...]) -> Any:
         ) from None
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__
-
-
-def _status(error: BaseException) -> int | None:
-    """The HTTP status behind an error of aiohttp, botocore or huggingface_hub."""
-    for cause in _causes(error):
-        response = getattr(cause, "response", None)
-        if isinstance(response, dict):
-            status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-        else:
-            status = getattr(cause, "status", None) or getattr(response, "status_code", None)
-        if isinstance(status, int):
-            return status
-    return None
-
-
-def _is_passing(error: BaseException) -> bool:
-    status = _status(error)
-    if status is not None and status >= 400:
-        return status in (408, 429) or status >= 500
+def _is_temporary(error: Exception) -> bool:
+    if (status := http_status(error)) is not None and status >= 400:
+        return is_temporary_status(status)
     # Each library has its own classes for a broken connection, and may not be installed.
-    kinds = " ".join(kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__)
+    kinds = " ".join(kind.__name__ for cause in causes(error) for kind in type(cause).__mro__)
     if re.search("Certificate|DNS|gaierror", kinds):
-        return "Temporary failure" in " ".join(map(str, _causes(error)))
+        return any(getattr(cause, "errno", None) == socket.EAI_AGAIN for cause in causes(error))
     return bool(re.search("Connect|Timeout|Payload|Transport|Incomplete|HTTPClientError", kinds))
 
 
-def _describe(error: BaseException, url: str) -> str:
-    if (status := _status(error)) is not None and status >= 400:
-        return f"HTTP {status}"
-    *_, root = _causes(error)
+def _describe(url: str, error: Exception) -> str:
+    if (status := http_status(error)) is not None and status >= 400:
+        return f"cannot read {redact(url)} (HTTP {status})"
+    *_, root = causes(error)
     text = redact(f"{type(root).__name__}: {root}".splitlines()[0])
     parts = urlsplit(url)
     for secret in (parts.query, parts.password, *map(os.environ.get, _SECRET_VARIABLES)):
         text = text.replace(secret, "...") if secret and len(secret) > 3 else text
-    return text
+    return f"cannot read {redact(url)} ({text})"
 
 
-def _retrying(url: str, action: Callable[[], Result], *, at_most: float = float("inf")) -> Result:
+def _fix(url: str, error: Exception) -> str:
+    status = http_status(error)
+    missing = status == 404 or (status is None and isinstance(error, FileNotFoundError))
+    if missing and _protocol(url) != "hf":
+        return "check the URL"
+    return _CREDENTIAL_HINTS.get(_protocol(url), "check the URL and your access to it")
+
+
+def _request(url: str, action: Callable[[], Result], *, at_most: float = float("inf")) -> Result:
+    """The result of `action`, which asks the server of `url`; or an error that is fit to show."""
     try:
-        patience = min(float(os.environ.get("LMPREP_RETRY_SECONDS", 300)), at_most)
+        seconds = min(float(os.environ.get("LMPREP_RETRY_SECONDS", 300)), at_most)
     except ValueError:
         raise LmprepError("LMPREP_RETRY_SECONDS must be a number, such as 300") from None
-    deadline, pause = None, 0.25
-    while True:
-        try:
-            return action()
-        except LmprepError:
-            raise
-        except Exception as error:
-            problem = f"cannot read {redact(url)} ({_describe(error, url)})"
-            if not _is_passing(error):
-                missing = _status(error) == 404 or (
-                    isinstance(error, FileNotFoundError) and _status(error) is None
-                )
-                hint = _CREDENTIAL_HINTS.get(_protocol(url), "check the URL and your access to it")
-                fix = "check the URL" if missing and _protocol(url) != "hf" else hint
-                raise LmprepError(f"{problem}; {fix}") from None
-        deadline = deadline or time.monotonic() + patience
-        if time.monotonic() + pause > deadline:
-            raise LmprepError(
-                f"{problem}, after retrying for {patience:g} s; once the server answers, "
-                "run the same command again: finished work is kept"
-            )
-        warn(f"{problem}; trying again in {pause:g} s")
-        time.sleep(pause)
-        pause = min(2 * pause, 15)
+    describe = functools.partial(_describe, url)
+    try:
+        return retry(
+            action, is_temporary=_is_temporary, describe=describe, pause=_PAUSE, seconds=seconds
+        )
+    except LmprepError:
+        raise
+    except Exception as error:
+        if not _is_temporary(error):
+            raise LmprepError(f"{describe(error)}; {_fix(url, error)}") from None
+        raise LmprepError(
+            f"{describe(error)}, after retrying for {seconds:g} s; once the server answers, "
+            "run the same command again: finished work is kept"
+        ) from None
 
 
 def _object(url: str, info: dict[str, Any]) -> RemoteObject:
@@ -164,7 +145,7 @@ def list_objects(url: str) -> tuple[str, bool, dict[str, RemoteObject]]:
         raise LmprepError(f"take the credentials out of {redact(url)}; {_CREDENTIAL_HINTS['s3']}")
     lister = _list_http if _protocol(url) in _HTTP else _list_store
     # A mistyped host should not take minutes to be reported.
-    root, is_file, objects = _retrying(url, lambda: lister(url), at_most=30)
+    root, is_file, objects = _request(url, lambda: lister(url), at_most=30)
     if not objects:
         raise LmprepError(f"there is no file at {redact(url)}; check the URL")
     return root, is_file, objects
@@ -172,8 +153,6 @@ def list_objects(url: str) -> tuple[str, bool, dict[str, RemoteObject]]:
 
 def _split_glob(url: str) -> tuple[str, re.Pattern[str] | None]:
     """The folder before the first wildcard, and what paths below it must match."""
-    from fsspec.utils import glob_translate
-
     parts = url.rstrip("/").split("/")
     fixed = next((n for n, part in enumerate(parts) if n > 2 and glob.has_magic(part)), None)
     if fixed is None:
@@ -227,77 +206,46 @@ def _list_http(url: str) -> tuple[str, bool, dict[str, RemoteObject]]:
     return root, False, objects
 
 
-class _RemoteFile(io.RawIOBase):
-    """A seekable file that fetches ranges, in larger steps for as long as it is read in order."""
+class _RangedFile(AbstractBufferedFile):
+    """Fetches ranges, and reads further ahead for as long as it is read in order."""
 
-    def __init__(self, url: str, size: int | None, max_step: int = _MIN_FETCH) -> None:
-        self._url, self._size, self._position, self._max_step = url, size, 0, max_step
-        self._held, self._held_from, self._step = b"", 0, _MIN_FETCH
+    def __init__(self, url: str, size: int | None, max_ahead: int) -> None:
+        super().__init__(_filesystem(url), redact(url), block_size=_MIN_FETCH, size=size or 0)
+        self._url, self._max_ahead = url, max_ahead
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._position
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = offset + (self._end() if whence == 2 else self._position * whence)
-        return self._position
-
-    def _end(self) -> int:
-        return self._size or 0
-
-    def read(self, size: int = -1) -> bytes:
-        size = self._end() - self._position if size < 0 else size
-        start = self._position - self._held_from
-        data = self._held[start : start + size] if start >= 0 else b""
-        if len(data) < size:
-            in_order = self._position + len(data) == self._held_from + len(self._held)
-            self._step = min(2 * self._step, self._max_step) if in_order else _MIN_FETCH
-            fetched = self._fetch(self._position + len(data), max(size - len(data), self._step))
-            if fetched:
-                self._held, self._held_from = data + fetched, self._position
-                data = self._held[:size]
-        self._position += len(data)
-        return data
-
-    def _fetch(self, start: int, length: int) -> bytes:
-        stop = min(start + length, self._end())
-        if start >= stop:
-            return b""
-        data: bytes = _retrying(self._url, lambda: self._get_range(start, stop))
-        if len(data) != stop - start:
-            raise LmprepError(f"{redact(self._url)} changed while it was read; run this again")
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        ahead = 2 * self.cache.blocksize if start == self.cache.end else _MIN_FETCH
+        self.cache.blocksize = min(ahead, self._max_ahead)
+        data = _request(self._url, lambda: self._get_range(start, end))
+        if len(data) != end - start:
+            raise LmprepError(f"{self.path} changed while it was read; run this again")
         return data
 
     def _get_range(self, start: int, stop: int) -> bytes:
-        filesystem = _filesystem(self._url)
         if _protocol(self._url) != "hf":
-            return bytes(filesystem.cat_file(self._url, start=start, end=stop))
-        with filesystem.open(self._url, cache_type="none") as file:  # or it reads 5 MB ahead
+            return bytes(self.fs.cat_file(self._url, start=start, end=stop))
+        with self.fs.open(self._url, cache_type="none") as file:  # or it reads 5 MB ahead
             file.seek(start)
             return bytes(file.read(stop - start))
 
 
-class _DownloadedFile(_RemoteFile):
+class _DownloadedFile(AbstractBufferedFile):
     """For a server that ignores ranges: downloads into a temporary file, as far as is needed."""
 
     def __init__(self, url: str, size: int | None) -> None:
-        super().__init__(url, size)
+        super().__init__(_filesystem(url), redact(url), cache_type="none", size=sys.maxsize)
+        self._url, self._stated_size = url, size or 0
         self._copy = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `close`)
         self._stream: Any = None
         self._received, self._ended = 0, False
 
-    def _receive(self, stop: float) -> None:
+    def _receive(self, stop: int) -> None:
         if self._stream is None:
-            self._stream, self._received = _filesystem(self._url).open(self._url, block_size=0), 0
+            self._stream, self._received = self.fs.open(self._url, block_size=0), 0
         try:
             while self._received < stop and not self._ended:
                 block = self._stream.read(_MIN_FETCH)
-                if not block and self._received < (self._size or 0):
+                if not block and self._received < self._stated_size:
                     raise ConnectionError("the download stopped short")
                 self._copy.seek(self._received)
                 self._received += self._copy.write(block)
@@ -306,15 +254,17 @@ class _DownloadedFile(_RemoteFile):
             self._stream = None
             raise
 
-    def _end(self) -> int:
-        if self._size is None:
-            _retrying(self._url, lambda: self._receive(float("inf")))
-        return self._size or self._received
+    def seek(self, loc: int, whence: int = os.SEEK_SET) -> int:
+        if whence == os.SEEK_END:
+            if not self._stated_size:
+                _request(self._url, lambda: self._receive(sys.maxsize))
+            self.size = self._stated_size or self._received
+        return int(super().seek(loc, whence))
 
-    def _fetch(self, start: int, length: int) -> bytes:
-        _retrying(self._url, lambda: self._receive(start + length))
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        _request(self._url, lambda: self._receive(end))
         self._copy.seek(start)
-        return self._copy.read(length)
+        return self._copy.read(min(end - start, self._received))
 
     def close(self) -> None:
         if self._stream is not None:
@@ -331,7 +281,7 @@ def _serves_ranges(url: str) -> bool:
 
 def open_url(url: str, size: int | None, *, read_ahead: bool) -> BinaryIO:
     by_range = _protocol(url) not in _HTTP or (
-        size is not None and size > _MIN_FETCH and _retrying(url, lambda: _serves_ranges(url))
+        size is not None and size > _MIN_FETCH and _request(url, lambda: _serves_ranges(url))
     )
-    step = _MAX_FETCH if read_ahead else _MIN_FETCH
-    return cast(BinaryIO, _RemoteFile(url, size, step) if by_range else _DownloadedFile(url, size))
+    ahead = _MAX_FETCH if read_ahead else _MIN_FETCH
+    return cast(BinaryIO, _RangedFile(url, size, ahead) if by_range else _DownloadedFile(url, size))

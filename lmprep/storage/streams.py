@@ -4,14 +4,21 @@ import bz2
 import gzip
 import lzma
 import re
+import sys
 import zlib
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import PurePath
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from lmprep.errors import LmprepError
 from lmprep.storage import remote
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 BLOCK_BYTES = 256 << 10
 COMPRESSIONS = {
@@ -27,8 +34,13 @@ _MAGIC = re.compile(
     rb"(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)|(?P<gzip>\x1f\x8b)|"
     rb"(?P<bzip2>BZh[1-9](?:1AY&SY|\x17rE8P\x90))|(?P<xz>\xfd7zXZ\x00)"
 )
-_OPENERS = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
-_ZSTD_FEED_BYTES = 2048  # zstd can expand 32,768 times, so this bounds a step's output at 64 MB
+_OPENERS: dict[str, Any] = {
+    # `zstd --long=31` needs a larger window than is allowed by default.
+    "zstd": partial(zstd.open, options={zstd.DecompressionParameter.window_log_max: 31}),
+    "gzip": gzip.open,
+    "bzip2": bz2.open,
+    "xz": lzma.open,
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,41 +88,14 @@ def read_blocks(location: Location) -> Generator[bytes]:
 
 def _decompress(file: BinaryIO, compression: str, shown: str) -> Iterator[bytes]:
     try:
-        if compression == "zstd":
-            yield from _zstd_blocks(file)
-        else:
-            with _OPENERS[compression](file) as stream:  # type: ignore[operator]
-                yield from iter(lambda: stream.read(BLOCK_BYTES), b"")
+        with _OPENERS[compression](file) as stream:
+            yield from iter(lambda: stream.read(BLOCK_BYTES), b"")
     except EOFError:
         raise LmprepError(
             f"{shown} is truncated: its {compression} stream stops short; fetch it again"
         ) from None
-    except (OSError, lzma.LZMAError, zlib.error) as error:
+    except (OSError, lzma.LZMAError, zlib.error, zstd.ZstdError) as error:
         raise LmprepError(f"{shown} is damaged ({compression}: {error}); fetch it again") from None
-
-
-def _zstd_blocks(file: BinaryIO) -> Iterator[bytes]:
-    """Frame by frame, because zstandard's own readers take a truncated stream for a whole one."""
-    import zstandard
-
-    decompressor = zstandard.ZstdDecompressor(max_window_size=2**31)
-    frame, output, unused = None, bytearray(), b""
-    while data := unused or file.read(_ZSTD_FEED_BYTES):
-        frame, unused = frame or decompressor.decompressobj(), b""
-        try:
-            output += frame.decompress(data)
-        except zstandard.ZstdError as error:
-            raise OSError(error) from None
-        if frame.eof:
-            unused = frame.unused_data
-            frame = None
-        while len(output) >= BLOCK_BYTES:
-            yield bytes(output[:BLOCK_BYTES])
-            del output[:BLOCK_BYTES]
-    if frame:
-        raise EOFError
-    if output:
-        yield bytes(output)
 
 
 def line_start(file: BinaryIO, offset: int) -> int:

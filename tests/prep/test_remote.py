@@ -11,7 +11,7 @@ import pytest
 from lmprep.errors import LmprepError
 from lmprep.prep.corpus import CorpusManifest, iter_documents
 from lmprep.prep.ingest import ingest
-from lmprep.storage import remote
+from lmprep.storage import retry
 from tests.prep.helpers import A, B, contents, jsonl, parquet, prose, texts, write
 from tests.prep.servers import http_server, s3_server
 
@@ -30,7 +30,7 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     clock = SimpleNamespace(monotonic=time.monotonic, sleep=lambda _: time.sleep(0.01))
-    monkeypatch.setattr(remote, "time", clock)
+    monkeypatch.setattr(retry, "time", clock)
 
 
 @pytest.fixture(params=["http", "http without ranges", "hf", "s3"])

@@ -7,15 +7,15 @@ import random
 
 import pyarrow as pa
 import pytest
-import zstandard
 
 from lmprep.prep.ingest import ingest
 from lmprep.prep.readers import decoding
+from lmprep.storage.streams import zstd
 from tests.prep.helpers import A, B, C, jsonl, parquet, prose, read, refusal, write
 
 ABC = ["alpha", "beta", "gamma"]
 COMPRESS = {
-    "zst": zstandard.compress,
+    "zst": zstd.compress,
     "gz": gzip.compress,
     "bz2": bz2.compress,
     "xz": lzma.compress,
@@ -23,8 +23,7 @@ COMPRESS = {
 
 
 def unended_frame():
-    compressor = zstandard.ZstdCompressor().compressobj()
-    return compressor.compress(A + B) + compressor.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK)
+    return zstd.ZstdCompressor().compress(A + B, zstd.ZstdCompressor.FLUSH_BLOCK)
 
 
 @pytest.mark.parametrize("on_error", ["fail", "skip"])
@@ -47,16 +46,21 @@ def test_t2_several_frames(tmp_path, extension):
 
 def test_t2_skippable_frame_and_zero_padding(tmp_path):
     skippable = bytes.fromhex("502A4D18 04000000 00000000")
-    content = skippable + zstandard.compress(A + B) + zstandard.compress(C)
+    content = skippable + zstd.compress(A + B) + zstd.compress(C)
     assert read(tmp_path, "a.jsonl.zst", content)[0] == ABC
     assert read(tmp_path, "a.jsonl.gz", gzip.compress(A + B + C) + bytes(100))[0] == ABC
 
 
+@pytest.mark.parametrize("second", [b"junk" * 9, zstd.compress(B)[:4] + b"\xff" * 20])
+def test_damage_after_a_whole_zstd_frame_fails(tmp_path, second):
+    assert "damaged" in refusal(tmp_path, "a.jsonl.zst", zstd.compress(A) + second)
+
+
 def test_t3_long_window(tmp_path):
-    parameters = zstandard.ZstdCompressionParameters(window_log=28, enable_ldm=True)
-    compressor = zstandard.ZstdCompressor(compression_params=parameters).compressobj()
+    compressor = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 28})
     content = compressor.compress(A + B) + compressor.flush()
-    assert zstandard.get_frame_parameters(content).window_size == 2**28
+    with pytest.raises(zstd.ZstdError, match="too much memory"):
+        zstd.decompress(content)
     assert read(tmp_path, "a.jsonl.zst", content)[0] == ABC[:2]
 
 
