@@ -1,69 +1,44 @@
 """From the records of some inputs to batches of valid documents, with every record counted."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from lmprep.errors import LmprepError
-from lmprep.prep.corpus import Settings
+from lmprep.prep.corpus import ReadSettings
 from lmprep.prep.readers import decoding
-from lmprep.prep.readers.base import BinaryFileError, InputFile, Piece, Records
+from lmprep.prep.readers.base import BinaryFileError, FileSection, RawBatch
 from lmprep.prep.readers.fields import Fault, Value
 from lmprep.prep.readers.registry import read_records
 from lmprep.prep.texts import text_sizes
 
-SCHEMA = pa.schema([("text", pa.large_string()), ("file", pa.string()), ("row", pa.int64())])
 MAX_NOTES = 10
 _BATCH_BYTES = 1 << 20
 
-
-@dataclass
-class _Raw:
-    """Records of one or more files. Converting many small files at once is far cheaper."""
-
-    values: "list[Value] | pa.Array" = field(default_factory=list)
-    runs: list[tuple[int, int, int]] = field(default_factory=list)  # piece, first row, length
-    size: int = 0
-
-    def add(self, piece: int, records: Records) -> None:
-        self.values += records.values
-        self.runs.append((piece, records.first_row, len(records.values)))
-        self.size += records.size + 64 * len(records.values)
-
-    def origins(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each record's piece and row."""
-        pieces, first_rows, lengths = np.array(self.runs).T
-        shifts = first_rows - (np.cumsum(lengths) - lengths)
-        return np.repeat(pieces, lengths), np.arange(lengths.sum()) + np.repeat(shifts, lengths)
+DropRule = Callable[[pa.RecordBatch], np.ndarray]  # says which rows to drop; a text may be null
+# Batches, each with the number of its section. Converting many small files at once is far cheaper.
+_Bundle = list[tuple[int, RawBatch]]
 
 
-def _join(values: list[Any], kind: pa.DataType) -> pa.Array:
-    """Twice as fast as `pa.array`, but only for values that are all str or all bytes."""
-    encoded = list(map(str.encode, values)) if isinstance(values[0], str) else values
-    data = b"".join(encoded)
-    offsets = np.zeros(len(values) + 1, np.int32 if kind == pa.string() else np.int64)
-    np.cumsum(np.fromiter(map(len, encoded), np.int64, len(values)), out=offsets[1:])
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
-    return pa.Array.from_buffers(kind, len(values), buffers)
+def _origins(bundle: _Bundle) -> tuple[np.ndarray, np.ndarray]:
+    """Each record's section and row."""
+    runs = [(number, records.first_row, len(records.values)) for number, records in bundle]
+    sections, first_rows, lengths = np.array(runs).T
+    shifts = first_rows - (np.cumsum(lengths) - lengths)
+    return np.repeat(sections, lengths), np.arange(lengths.sum()) + np.repeat(shifts, lengths)
 
 
-def _from_numpy(values: np.ndarray) -> pa.Array:
-    """`pa.array`, without the time that it takes to import numpy.ma, and pandas if installed."""
-    data = np.packbits(values, bitorder="little") if values.dtype == bool else values
-    kind = pa.from_numpy_dtype(values.dtype)
-    return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(data)])
-
-
-def _to_binary(values: "list[Value] | pa.Array") -> tuple[pa.Array, dict[int, Fault]]:
+def _to_binary(bundle: _Bundle) -> tuple[pa.Array, dict[int, Fault]]:
     """A large_binary array that is null at each fault, and the faults by position."""
-    if isinstance(values, pa.Array):
-        return values, {}
+    if isinstance(array := bundle[0][1].values, pa.Array):
+        return array, {}
+    values: list[Value] = list(chain.from_iterable(records.values for _, records in bundle))
     try:
-        return _join(values, pa.large_binary()), {}
+        return pa.array(values, pa.large_binary()), {}
     except (TypeError, UnicodeEncodeError):
         faults = {n: value for n, value in enumerate(values) if isinstance(value, Fault)}
         plain = [
@@ -82,12 +57,12 @@ def _repair(binary: pa.Array) -> tuple[pa.Array, np.ndarray]:
         return texts, repaired
     except pa.ArrowInvalid:
         pass
-    mended = binary.to_pylist()
-    for number, value in enumerate(mended):
+    values = binary.to_pylist()
+    for number, value in enumerate(values):
         if value is not None:
-            mended[number] = value.decode(errors="replace").encode()
-            repaired[number] = mended[number] != value
-    return pa.array(mended, pa.large_binary()).view(pa.large_string()), repaired
+            values[number] = value.decode(errors="replace").encode()
+            repaired[number] = values[number] != value
+    return pa.array(values, pa.large_binary()).view(pa.large_string()), repaired
 
 
 def no_usable_record(shown: str, example: str) -> LmprepError:
@@ -98,115 +73,117 @@ def no_usable_record(shown: str, example: str) -> LmprepError:
 
 
 class Cleaner:
-    """Iterate over `batches()`; the other attributes then say what happened."""
+    """Iterate over `batches()`; the other attributes then say what happened.
+
+    `rules` are further reasons to drop a record. The first reason that applies is the one counted.
+    """
 
     def __init__(
         self,
-        pieces: Sequence[Piece],
-        settings: Settings,
+        sections: Sequence[FileSection],
+        settings: ReadSettings,
         *,
         skip_faults: bool,
         budget: int | None = None,
-        is_excluded: Callable[[pa.Array], np.ndarray] | None = None,
+        rules: Mapping[str, DropRule] | None = None,
     ) -> None:
-        self._pieces, self._settings, self._skip_faults = pieces, settings, skip_faults
-        self._budget, self._is_excluded = budget, is_excluded
-        self._labels = _join([piece.file.label for piece in pieces], pa.string())
-        self._records = np.zeros(len(pieces), np.int64)
-        self._fieldless: Counter[int] = Counter()  # by piece
+        self._sections, self._settings, self._skip_faults = sections, settings, skip_faults
+        self._budget, self._rules = budget, rules or {}
+        self._labels = pa.array([section.file.label for section in sections], pa.string())
+        self._records = np.zeros(len(sections), np.int64)
+        self._fieldless: Counter[int] = Counter()  # by section
         self._first_faults: dict[int, Fault] = {}
         self._noted_repairs: set[int] = set()
-        self.tally: Counter[str] = Counter()
-        self.text_bytes = 0
+        self.dropped: Counter[str] = Counter()  # by reason
+        self.read = self.repaired = self.text_bytes = 0
         self.cut = False  # whether the budget ran out
         self.notes: list[str] = []
         self.binaries: list[str] = []
 
     def batches(self) -> Iterator[pa.RecordBatch]:
-        """Batches with the corpus's columns and `repaired`."""
-        for raw in self._raw():
-            yield self._clean(raw)
+        """Batches with the corpus's columns, the kept fields and `repaired`."""
+        for bundle in self._bundles():
+            yield self._clean(bundle)
             if self.cut:
                 return
         for number, fault in self._first_faults.items():
-            piece = self._pieces[number]
-            if self._fieldless[number] == self._records[number] and not piece.span:
-                raise no_usable_record(piece.shown, f"{fault.place}: {fault.detail}")
+            section = self._sections[number]
+            if self._fieldless[number] == self._records[number] and not section.span:
+                raise no_usable_record(section.shown, f"{fault.place}: {fault.detail}")
 
-    def _read(self, piece: Piece) -> Iterable[Records]:
+    def _read(self, section: FileSection) -> Iterable[RawBatch]:
         try:
-            yield from read_records(piece, self._settings)
+            yield from read_records(section, self._settings)
         except BinaryFileError:
-            if piece.file.named or piece.file.format != "text":
+            if section.file.named or section.file.format != "text":
                 raise
-            self.binaries.append(piece.file.label)
+            self.binaries.append(section.file.label)
 
-    def _raw(self) -> Iterator[_Raw]:
-        raw = _Raw()
-        for number, piece in enumerate(self._pieces):
-            for records in self._read(piece):
-                if isinstance(records.values, pa.Array):
-                    if raw.values:
-                        yield raw
-                    raw = _Raw()
-                    yield _Raw(records.values, [(number, records.first_row, len(records.values))])
-                    continue
-                raw.add(number, records)
+    def _bundles(self) -> Iterator[_Bundle]:
+        """Lists of Python values are bundled. An array stands alone."""
+        bundle: _Bundle = []
+        size = 0
+        for number, section in enumerate(self._sections):
+            for records in filter(lambda records: len(records.values), self._read(section)):
+                is_array = isinstance(records.values, pa.Array)
+                if is_array and bundle:
+                    yield bundle
+                    bundle = []
+                bundle.append((number, records))
+                size += records.size + 64 * len(records.values)
                 left = _BATCH_BYTES if self._budget is None else self._budget - self.text_bytes
-                if raw.values and raw.size > min(_BATCH_BYTES, left):
-                    yield raw
-                    raw = _Raw()
-        if raw.values:
-            yield raw
+                if is_array or size > min(_BATCH_BYTES, left):
+                    yield bundle
+                    bundle, size = [], 0
+        if bundle:
+            yield bundle
 
-    def _clean(self, raw: _Raw) -> pa.RecordBatch:
-        pieces, rows = raw.origins()
-        binary, faults = _to_binary(raw.values)
+    def _clean(self, bundle: _Bundle) -> pa.RecordBatch:
+        sections, rows = _origins(bundle)
+        binary, faults = _to_binary(bundle)
         texts, repaired = _repair(binary)
         lengths = text_sizes(texts)
         if lengths.max() > decoding.MAX_DOCUMENT_BYTES:
             worst = lengths.argmax()
-            place = f"{self._pieces[pieces[worst]].shown}, row {rows[worst]},"
+            place = f"{self._sections[sections[worst]].shown}, row {rows[worst]},"
             raise decoding.too_large(place, "break it into shorter records")
-        drops = self._drops(texts, lengths)
-        keep = ~np.logical_or.reduce(list(drops.values()))
+        columns = {"text": texts, "file": self._labels.take(sections), "row": rows}
+        for name in self._settings.kept_fields:
+            columns[name] = pa.concat_arrays([records.columns[name] for _, records in bundle])
+        batch = pa.record_batch(columns | {"repaired": repaired})
+
+        drops = list(self._drops(batch, lengths))
+        keep = ~np.logical_or.reduce([dropped for _, dropped in drops])
         read = self._within_budget(lengths * keep)
         keep[read:] = False
-
-        self.tally["read"] += read
-        self._records += np.bincount(pieces[:read], minlength=len(self._pieces))
-        counted = np.zeros(read, bool)
-        counted[[number for number in faults if number < read]] = True
-        for reason, dropped in drops.items():
-            self.tally[reason] += int((dropped[:read] & ~counted).sum())
-            counted |= dropped[:read]
-        self.tally["repaired"] += int((repaired & keep).sum())
+        self._count_drops(drops, faults, read)
+        self._records += np.bincount(sections[:read], minlength=len(self._sections))
+        self.read += read
+        self.repaired += int((repaired & keep).sum())
         self.text_bytes += int(lengths[keep].sum())
         for number in sorted({*faults, *np.flatnonzero(repaired & keep).tolist()}):
             if number < read:
-                self._report(int(pieces[number]), int(rows[number]), faults.get(number))
-
-        one_file = pieces[0] == pieces[-1]
-        files = (
-            pa.repeat(self._labels[pieces[0]], len(rows)) if one_file else self._labels.take(pieces)
-        )
-        columns = [texts, files, _from_numpy(rows), _from_numpy(repaired)]
-        batch = pa.record_batch(columns, [*SCHEMA.names, "repaired"])
+                self._report(int(sections[number]), int(rows[number]), faults.get(number))
         return batch if keep.all() else batch.filter(keep)
 
-    def _drops(self, texts: pa.Array, lengths: np.ndarray) -> dict[str, np.ndarray]:
-        """Which texts each reason applies to. The first reason that applies is the one counted."""
-        drops = {"null": np.zeros(len(texts), bool), "empty": lengths == 0}
-        if texts.null_count:
-            drops["null"] = texts.is_null().to_numpy(zero_copy_only=False)
+    def _drops(self, batch: pa.RecordBatch, sizes: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+        """Each reason, and the rows that it applies to."""
+        yield "null", batch["text"].is_null().to_numpy(zero_copy_only=False)
+        yield "empty", sizes == 0
         if self._settings.min_chars > 1:
-            import pyarrow.compute as pc
+            characters = pc.utf8_length(batch["text"]).fill_null(0).to_numpy()
+            yield "too_short", characters < self._settings.min_chars
+        for reason, rule in self._rules.items():
+            yield reason, rule(batch)
 
-            characters = pc.utf8_length(texts).fill_null(0).to_numpy()
-            drops["too_short"] = characters < self._settings.min_chars
-        if self._is_excluded:
-            drops["excluded"] = self._is_excluded(texts)
-        return drops
+    def _count_drops(
+        self, drops: list[tuple[str, np.ndarray]], faults: Iterable[int], read: int
+    ) -> None:
+        counted = np.zeros(read, bool)
+        counted[[number for number in faults if number < read]] = True  # by `_report`
+        for reason, dropped in drops:
+            self.dropped[reason] += int((dropped[:read] & ~counted).sum())
+            counted |= dropped[:read]
 
     def _within_budget(self, kept_bytes: np.ndarray) -> int:
         """How many of the records are read before the first that would pass the budget."""
@@ -216,26 +193,26 @@ class Cleaner:
         self.cut = read < len(kept_bytes)
         return read
 
-    def _report(self, piece: int, row: int, fault: Fault | None) -> None:
+    def _report(self, section: int, row: int, fault: Fault | None) -> None:
         """Count or raise a fault; with none, the record was repaired."""
-        file: InputFile = self._pieces[piece].file
+        file = self._sections[section].file
         if fault is None:
-            if piece in self._noted_repairs:
+            if section in self._noted_repairs:
                 return
-            self._noted_repairs.add(piece)
+            self._noted_repairs.add(section)
             note = (
                 f"{file.label}, row {row}: invalid Unicode was replaced with U+FFFD; "
                 "if the file is in another encoding, pass --encoding"
             )
         elif self._skip_faults:
-            self.tally[fault.reason] += 1
-            self._fieldless[piece] += fault.reason != "wrong_type" and file.format != "text"
-            self._first_faults.setdefault(piece, fault)
+            self.dropped[fault.reason] += 1
+            self._fieldless[section] += fault.reason != "wrong_type" and file.format != "text"
+            self._first_faults.setdefault(section, fault)
             note = f"{file.label}, {fault.place}: skipped as {fault.reason}: {fault.detail}"
         else:
             option = "" if fault.reason == "malformed" else ", pass another --text-field"
             raise LmprepError(
-                f"{file.location.shown}, {fault.place}: {fault.detail}. Mend the record{option}, "
+                f"{file.location.shown}, {fault.place}: {fault.detail}. Fix the record{option}, "
                 "or pass --on-error skip to count and skip such records"
             )
         if len(self.notes) < MAX_NOTES:

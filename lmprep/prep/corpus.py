@@ -2,18 +2,18 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Literal, Self, TypedDict, cast
+
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from lmprep.errors import LmprepError, suggest
 from lmprep.progress import warn
 from lmprep.storage.files import StrPath
 from lmprep.storage.manifests import FileRecord, Manifest
-from lmprep.storage.records import Record
-
-if TYPE_CHECKING:
-    import pyarrow as pa
+from lmprep.storage.records import Record, added
 
 Split = Literal["train", "val"]
 Dedup = Literal["none", "exact", "near"]
@@ -21,10 +21,29 @@ OnError = Literal["fail", "skip"]
 TextMode = Literal["file", "line", "separator"]
 Format = Literal["parquet", "arrow", "jsonl", "json", "csv", "tsv", "text"]
 
-COLUMNS = ("text", "file", "row")
+# The columns of every part. Kept fields follow them.
+SCHEMA = pa.schema([("text", pa.large_string()), ("file", pa.string()), ("row", pa.int64())])
 FAULTS = ("missing", "wrong_type", "malformed")  # fatal, unless --on-error skip
-REASONS = ("null", "empty", *FAULTS, "too_short", "duplicate", "near_duplicate", "excluded")
+# A record may be dropped for any reason. These are stored first, and others by name.
+_FIRST_REASONS = ("null", "empty", *FAULTS, "too_short", "duplicate", "near_duplicate", "excluded")
 WORK_FOLDER = ".lmprep-ingest"  # exists only while an ingest is unfinished
+
+
+class Document(TypedDict):
+    source: str
+    split: Split
+    file: str
+    row: int
+    text: str
+
+
+class SourceCounts(TypedDict):
+    """`Counts`, as results give them."""
+
+    read: int
+    kept: int
+    repaired: int
+    dropped: dict[str, int]
 
 
 class Counts(Record):
@@ -36,13 +55,25 @@ class Counts(Record):
     dropped: dict[str, int] = {}
 
     @classmethod
-    def of(cls, tally: Counter[str]) -> "Counts":
-        dropped = {reason: tally[reason] for reason in REASONS if tally[reason]}
-        kept = tally["read"] - sum(dropped.values())
-        return cls(read=tally["read"], kept=kept, repaired=tally["repaired"], dropped=dropped)
+    def of(
+        cls, parts: Iterable["Part"], *, read: int, repaired: int, dropped: Mapping[str, int]
+    ) -> Self:
+        """What `parts` hold is what was kept, and it must balance with the rest."""
+        kept = sum(part.documents for part in parts)
+        if read != kept + sum(dropped.values()):
+            raise RuntimeError(f"read {read} records, but stored {kept} and dropped {dropped}")
+        reasons = [*_FIRST_REASONS, *sorted(dropped)]
+        in_order = {reason: dropped[reason] for reason in reasons if dropped.get(reason)}
+        return cls(read=read, kept=kept, repaired=repaired, dropped=in_order)
 
-    def tally(self) -> Counter[str]:
-        return Counter(self.dropped | {"read": self.read, "repaired": self.repaired})
+    @classmethod
+    def total(cls, groups: Sequence["Group"]) -> Self:
+        return cls.of(
+            [part for group in groups for part in group.parts],
+            read=sum(group.counts.read for group in groups),
+            repaired=sum(group.counts.repaired for group in groups),
+            dropped=sum((Counter(group.counts.dropped) for group in groups), Counter[str]()),
+        )
 
 
 class Part(Record):
@@ -55,7 +86,7 @@ class Part(Record):
     text_bytes: int
 
 
-class Input(Record):
+class StoredInput(Record):
     """An input file. `hash` is of its bytes, or for a URL of the version that the server gives."""
 
     file: str
@@ -69,7 +100,7 @@ class Group(Record):
 
     source: str
     held_out: bool  # the inputs came from --val
-    inputs: list[Input]
+    inputs: list[StoredInput]
     span: tuple[int, int] | None
     key: str  # hashes the inputs and the settings
     cut_at: int | None  # what was left of --max-bytes, if it ran out in this group
@@ -80,7 +111,14 @@ class Group(Record):
     parts: list[Part]
 
 
-class Settings(Record):
+class KeptField(Record):
+    """A field of the input that is stored as a further column. Where absent, it is null."""
+
+    path: str  # as in --text-field
+    type: str  # Arrow's name for it, such as "string", "int64" or "double"
+
+
+class ReadSettings(Record):
     """All that decides which documents a source's inputs give."""
 
     text_fields: list[str] = []
@@ -91,10 +129,11 @@ class Settings(Record):
     val_fraction: float = 0.0
     dedup: Dedup = "none"
     exclude: str | None = None  # a hash of the excluded n-grams
+    kept_fields: dict[str, KeptField] = added({})  # by the name of the column
 
 
-class Source(Record):
-    settings: Settings
+class CorpusSource(Record):
+    settings: ReadSettings
     asked_fields: list[str] = []  # --text-field
     on_error: OnError
     max_bytes: int | None
@@ -106,7 +145,7 @@ class CorpusManifest(Manifest):
     KIND = "corpus"
     MADE_BY = "lmprep ingest"
 
-    sources: dict[str, Source]
+    sources: dict[str, CorpusSource]
     groups: list[Group]  # in arrival order
 
     @classmethod
@@ -124,24 +163,21 @@ class CorpusManifest(Manifest):
         """In stored order."""
         return [part for group in self.groups for part in group.parts]
 
-    def counts(self) -> dict[str, dict[str, Any]]:
+    def counts(self) -> dict[str, SourceCounts]:
         """The "sources" mapping of `ingest --json`."""
-        tallies: dict[str, Counter[str]] = {name: Counter() for name in self.sources}
+        groups: dict[str, list[Group]] = {name: [] for name in self.sources}
         for group in self.groups:
-            tallies[group.source].update(group.counts.tally())
-        return {name: Counts.of(tally).plain() for name, tally in tallies.items()}
+            groups[group.source].append(group)
+        return {name: cast(SourceCounts, Counts.total(own).plain()) for name, own in groups.items()}
 
     def stored_files(self) -> list[FileRecord]:
         return [part.file for part in self.parts]
 
 
 def read_part(
-    folder: StrPath, part: Part, columns: Sequence[str] = COLUMNS
-) -> Iterator["pa.RecordBatch"]:
-    """A batch per row group. Types: text large_string (valid UTF-8), file string, row int64."""
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
+    folder: StrPath, part: Part, columns: Sequence[str] | None = None
+) -> Iterator[pa.RecordBatch]:
+    """A batch per row group, of all columns unless some are named."""
     path = Path(folder) / part.file.path
     fix = "run the same `lmprep ingest` again to remake it"
     if fault := part.file.fault(Path(folder), contents=False):
@@ -149,20 +185,20 @@ def read_part(
     try:
         with pq.ParquetFile(path, pre_buffer=False, page_checksum_verification=True) as file:
             for number in range(file.num_row_groups):
-                table = file.read_row_group(number, list(columns), use_threads=False)
+                table = file.read_row_group(number, columns, use_threads=False)
                 yield from table.to_batches()
     except (pa.ArrowException, OSError) as error:
         raise LmprepError(f"{path} is damaged ({error}); {fix}") from None
 
 
-def _documents(folder: Path, parts: Iterable[Part]) -> Iterator[dict[str, Any]]:
+def _documents(folder: Path, parts: Iterable[Part]) -> Iterator[Document]:
     for part in parts:
-        for batch in read_part(folder, part, ("file", "row", "text")):
+        for batch in read_part(folder, part, ["file", "row", "text"]):
             for document in batch.to_pylist():
-                yield {"source": part.source, "split": part.split} | document
+                yield cast(Document, {"source": part.source, "split": part.split} | document)
 
 
-def _group_documents(folder: Path, group: Group, splits: Iterable[str]) -> Iterator[dict[str, Any]]:
+def _group_documents(folder: Path, group: Group, splits: Iterable[str]) -> Iterator[Document]:
     place = {each.file: number for number, each in enumerate(group.inputs)}
     by_split = [_documents(folder, [p for p in group.parts if p.split == s]) for s in splits]
     yield from heapq.merge(*by_split, key=lambda found: (place[found["file"]], found["row"]))
@@ -170,7 +206,7 @@ def _group_documents(folder: Path, group: Group, splits: Iterable[str]) -> Itera
 
 def iter_documents(
     folder: StrPath, source: str | None = None, split: str | None = None
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[Document]:
     """Each document's source, split, file, row and text, in arrival order."""
     manifest = CorpusManifest.read(Path(folder))
     if source is not None and source not in manifest.sources:

@@ -3,26 +3,28 @@
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from lmprep.errors import LmprepError, listed
 from lmprep.prep.corpus import (
     WORK_FOLDER,
     CorpusManifest,
+    CorpusSource,
     Dedup,
     Format,
     OnError,
-    Settings,
-    Source,
+    ReadSettings,
+    SourceCounts,
     TextMode,
 )
-from lmprep.prep.formats import COLUMNAR
-from lmprep.prep.groups.building import Builder
+from lmprep.prep.curation.exclusion import save_exclusions
+from lmprep.prep.file_names import COLUMNAR
+from lmprep.prep.groups.building import CorpusBuilder
 from lmprep.prep.groups.layout import Slot, lay_out
 from lmprep.prep.groups.parts import flush_names, remove_unlisted
 from lmprep.prep.groups.survey import identify
 from lmprep.prep.inputs import options
-from lmprep.prep.inputs.sources import Inputs, find_inputs
+from lmprep.prep.inputs.sources import FoundInputs, find_inputs
 from lmprep.prep.readers.base import InputFile
 from lmprep.prep.readers.registry import choose_text_fields
 from lmprep.progress import note, warn
@@ -33,6 +35,11 @@ from lmprep.workers import Engine, task_runner, usable_cores
 
 _SHOWN = 12  # lines of each kind of notice
 _WORTH_PROCESSES_BYTES = 16 << 20
+
+
+class IngestResult(TypedDict):
+    sources: dict[str, SourceCounts]  # for the whole corpus, by name
+    passed_over: list[str]  # files that hold no documents
 
 
 def ingest(
@@ -53,12 +60,11 @@ def ingest(
     max_bytes: int | str | None = None,
     workers: int | None = None,
     engine: Engine = "local",
-) -> dict[str, Any]:
+) -> IngestResult:
     """Read files, folders, globs or URLs, each given as "[NAME=]PATH", into the corpus `out`.
 
     The options are the flags of `lmprep ingest`. A second call keeps what is finished, redoes what
-    has changed and appends what is new. Returns, for the whole corpus,
-    `{"sources": {NAME: {"read", "kept", "repaired", "dropped": {REASON: n}}}, "passed_over": []}`.
+    has changed and appends what is new.
     """
     options.check_choice("--text-mode", text_mode, TextMode)
     options.check_choice("--dedup", dedup, Dedup)
@@ -75,7 +81,7 @@ def ingest(
     fields = options.text_fields_by_source(options.as_list(text_field), found.files)
     encodings = options.by_source("--encoding", options.as_list(encoding), found.files)
     settings = {
-        name: Settings(
+        name: ReadSettings(
             text_fields=fields[name],
             text_mode=text_mode,
             separator=separator,
@@ -87,7 +93,7 @@ def ingest(
         for name, files in found.files.items()
     }
     sources = {
-        name: Source(
+        name: CorpusSource(
             settings=each,
             asked_fields=each.text_fields,
             on_error=on_error,
@@ -126,15 +132,17 @@ def _check_values(
 
 
 def _update(
-    folder: Path, found: Inputs, sources: dict[str, Source], workers: int | None, engine: Engine
+    folder: Path,
+    found: FoundInputs,
+    sources: dict[str, CorpusSource],
+    workers: int | None,
+    engine: Engine,
 ) -> CorpusManifest:
     """The old manifest and its parts stay whole until the new one replaces it."""
     empty = CorpusManifest(sources={}, groups=[])
     old = CorpusManifest.read(folder, quiet=True) if folder_kind(folder) else empty
     exclude = None
     if found.excluded:
-        from lmprep.prep.curation.exclusion import save_exclusions
-
         encoding = next(filter(None, (each.settings.encoding for each in sources.values())), None)
         exclude = save_exclusions(found.excluded, encoding, folder / WORK_FOLDER)
     sources = {
@@ -145,7 +153,7 @@ def _update(
     stored = [group for group in old.groups if group.source in sources]
     slots = lay_out(stored, found.files, {name: each.settings for name, each in sources.items()})
     with task_runner(workers, engine, threads=_threads_suffice(slots, workers)) as runner:
-        builder = Builder(folder, sources, slots, runner)
+        builder = CorpusBuilder(folder, sources, slots, runner)
         groups = builder.build(old.groups)
     manifest = CorpusManifest(sources=dict(sorted(builder.sources.items())), groups=groups)
     _require_documents(manifest)
@@ -168,8 +176,12 @@ def _is_unchanged_url(file: InputFile, old: CorpusManifest) -> bool:
 
 
 def _complete(
-    source: Source, files: list[InputFile], old: CorpusManifest, name: str, exclude: str | None
-) -> Source:
+    source: CorpusSource,
+    files: list[InputFile],
+    old: CorpusManifest,
+    name: str,
+    exclude: str | None,
+) -> CorpusSource:
     """`source` with what only its files and the stored corpus can tell."""
     before = old.sources.get(name)
     fields = before.settings.text_fields if before else []
@@ -183,8 +195,8 @@ def _complete(
 
 
 def _unnamed_sources(
-    folder: Path, old: CorpusManifest, found: Inputs, named: dict[str, Source]
-) -> dict[str, Source]:
+    folder: Path, old: CorpusManifest, found: FoundInputs, named: dict[str, CorpusSource]
+) -> dict[str, CorpusSource]:
     """The stored sources that stay although this command doesn't name them."""
     unnamed = {
         name: source

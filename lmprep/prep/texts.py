@@ -1,19 +1,14 @@
-"""The bytes of an Arrow string array, without a copy. Importing this does not load pyarrow."""
+"""The bytes of an Arrow string array, without a copy."""
 
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
 import numpy as np
-
-if TYPE_CHECKING:
-    import pyarrow as pa
+import pyarrow as pa
 
 
-def text_buffers(texts: "pa.Array") -> tuple[np.ndarray, np.ndarray]:
+def text_buffers(texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     """The UTF-8 bytes of a string array, and where each text starts and ends in them."""
-    import pyarrow as pa
-
     if texts.type != pa.large_string():
         texts = texts.cast(pa.large_string())
     _, offsets, data = texts.buffers()
@@ -21,11 +16,11 @@ def text_buffers(texts: "pa.Array") -> tuple[np.ndarray, np.ndarray]:
     return np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]], bounds - bounds[0]
 
 
-def text_sizes(texts: "pa.Array") -> np.ndarray:
+def text_sizes(texts: pa.Array) -> np.ndarray:
     return np.diff(text_buffers(texts)[1])
 
 
-def each_text(texts: "pa.Array") -> Iterator[memoryview]:
+def each_text(texts: pa.Array) -> Iterator[memoryview]:
     data, bounds = text_buffers(texts)
     view = data.data
     return (view[start:stop] for start, stop in pairwise(bounds.tolist()))

@@ -1,6 +1,7 @@
 import pyarrow as pa
 
-from lmprep.prep.groups.parts import SCHEMA, Destination, write_parts
+from lmprep.prep.corpus import SCHEMA
+from lmprep.prep.groups.parts import Destination, write_parts
 
 
 def test_held_out_documents_do_not_keep_their_batches_in_memory(tmp_path):

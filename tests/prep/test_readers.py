@@ -88,6 +88,13 @@ def test_t7_untidy_other_fields(tmp_path):
     assert read(tmp_path, "a.jsonl", content)[0] == [f"r{n}" for n in range(155)]
 
 
+def test_a_json_array_is_read_as_leniently_as_json_lines(tmp_path):
+    content = b'[{"text": "a\\ud83d\\u0041", "n": NaN},\n{"id": 1}]'
+    assert "line 2" in refusal(tmp_path, "a.json", content)
+    found, counts = read(tmp_path, "a.json", content, on_error="skip")
+    assert (found, counts["repaired"]) == (["a\ufffdA"], 1)
+
+
 def test_t8_text_missing_or_not_a_string(tmp_path):
     content = jsonl(["alpha", None, "", " "]) + jsonl(["x"], "content") + jsonl([12, ["a", "b"]])
     message = refusal(tmp_path, "a.jsonl", content)

@@ -39,9 +39,9 @@ def opened(monkeypatch):
     """The labels of the inputs that have been read into parts."""
     labels, cleaner = set(), groups.Cleaner
 
-    def spy(pieces, *args, **kwargs):
-        labels.update(piece.file.label for piece in pieces)
-        return cleaner(pieces, *args, **kwargs)
+    def spy(sections, *args, **kwargs):
+        labels.update(section.file.label for section in sections)
+        return cleaner(sections, *args, **kwargs)
 
     monkeypatch.setattr(groups, "Cleaner", spy)
     return labels

@@ -13,9 +13,11 @@ from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 import xxhash
 
 from lmprep.prep.corpus import WORK_FOLDER, Part, read_part
+from lmprep.prep.curation.ngrams import SIGNATURE_LENGTH, minhashes, ngram_hashes
 from lmprep.prep.texts import each_text
 from lmprep.progress import progress
 from lmprep.storage.files import hash_json, staged
@@ -46,18 +48,30 @@ def _between(sorted_values: np.ndarray, low: int, high: int) -> slice:
     return slice(int(start), int(stop))
 
 
-def _sorted_with_repeats(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`table` (rows of keys, then of document numbers) by key, and which keys repeat the last."""
-    table = table.take(np.lexsort(table[-2::-1]), axis=1)  # stable, so the first copy leads
-    repeats = np.zeros(table.shape[1], bool)
-    repeats[1:] = (table[:-1, 1:] == table[:-1, :-1]).all(axis=0)
-    return table, repeats
+def _copies(table: np.ndarray) -> np.ndarray:
+    """The documents whose hash has come before. `table`: [high half, low half, document]."""
+    frame = pl.DataFrame(dict(zip(["high", "low", "document"], table, strict=True)))
+    shared = frame.filter(pl.col("high").is_duplicated())  # quick, and leaves few
+    later = shared.filter(~pl.struct("high", "low").is_first_distinct())
+    return later["document"].cast(pl.Int64).to_numpy()
+
+
+def _candidates(table: np.ndarray) -> np.ndarray:
+    """[document, first, previous] of those that share a band. `table`: [band, document]."""
+    frame = pl.DataFrame({"band": table[0], "document": table[1].astype(np.int64)})
+    shared = frame.filter(pl.col("band").is_duplicated()).sort("band", maintain_order=True)
+    document, is_first = pl.col("document"), pl.col("band").is_first_distinct()
+    first = pl.when(is_first).then(document).forward_fill()
+    later = shared.with_columns(first=first, previous=document.shift()).filter(~is_first)
+    return later.drop("band").to_numpy().T
+
+
+def _by_key(table: np.ndarray) -> np.ndarray:
+    return table.take(table[0].argsort(stable=True), axis=1)
 
 
 def _sign(folder: Path, part: Part) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """By document: its band keys, a byte of each signature value, and whether it has shingles."""
-    from lmprep.prep.curation.ngrams import SIGNATURE_LENGTH, minhashes, ngram_hashes
-
     bands = np.empty((part.documents, BANDS), np.uint64)
     signatures = np.empty((part.documents, SIGNATURE_LENGTH), np.uint8)
     has_shingles = np.empty(part.documents, bool)
@@ -74,7 +88,7 @@ def _sign(folder: Path, part: Part) -> tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True)
-class _Keying:
+class _KeyTask:
     folder: Path
     part: Part
     keys: Path  # the stem of the files to write
@@ -90,22 +104,19 @@ class _Keying:
         numbers = np.arange(self.part.documents, dtype=np.uint64)
         table = np.vstack([np.frombuffer(digests, np.uint64).reshape(-1, 2).T, numbers])
         # Settling a part's own repeats here keeps a much-copied text from flooding one range.
-        table, repeats = _sorted_with_repeats(table)
-        repeated = np.sort(table[-1, repeats]).astype(np.int64)
+        repeated = _copies(table)
         _save(self.keys.with_suffix(".repeats"), repeated)
-        _save(self.keys.with_suffix(".exact"), table.compress(~repeats, axis=1))
+        _save(self.keys.with_suffix(".exact"), _by_key(np.delete(table, repeated, axis=1)))
         if self.near:
             bands, signatures, wanted = _sign(self.folder, self.part)
             wanted[repeated] = False
             bands = np.vstack([bands[wanted].ravel(), numbers[wanted].repeat(BANDS)])
             _save(self.keys.with_suffix(".signatures"), signatures)
-            _save(
-                self.keys.with_suffix(".bands"), bands.take(bands[0].argsort(stable=True), axis=1)
-            )
+            _save(self.keys.with_suffix(".bands"), _by_key(bands))
 
 
 @dataclass(frozen=True)
-class _Matching:
+class _MatchTask:
     keys: list[Path]  # by part
     firsts: np.ndarray  # by part: the number of its first document
     near: bool
@@ -115,15 +126,15 @@ class _Matching:
     def run(self) -> None:
         if self.out.exists():
             return
-        table, repeats = _sorted_with_repeats(np.hstack(list(self._gather())))
-        numbers, later = table[-1].astype(np.int64), np.flatnonzero(repeats)
-        if self.near:
-            leaders = np.flatnonzero(~repeats)[np.cumsum(~repeats)[later] - 1]
-            alike = self._alike(numbers[leaders], numbers[later])
-            retry = ~alike & (leaders != later - 1)
-            alike[retry] = self._alike(numbers[later[retry] - 1], numbers[later[retry]])
-            later = later[alike]
-        _save(self.out, np.unique(numbers[later]))
+        table = np.hstack(list(self._gather()))
+        _save(self.out, np.unique(self._near_copies(table) if self.near else _copies(table)))
+
+    def _near_copies(self, table: np.ndarray) -> np.ndarray:
+        later, first, previous = _candidates(table)
+        alike = self._alike(first, later)
+        again = ~alike & (first != previous)
+        alike[again] = self._alike(previous[again], later[again])
+        return later[alike]
 
     def _gather(self) -> Iterator[np.ndarray]:
         for keys, first in zip(self.keys, self.firsts, strict=True):
@@ -167,12 +178,12 @@ def _group_drops(
     return {"duplicate": copies - bounds[0], "near_duplicate": near_copies - bounds[0]}
 
 
-def _matchings(keys: list[Path], bounds: np.ndarray, folder: Path, near: bool) -> list[_Matching]:
+def _matchings(keys: list[Path], bounds: np.ndarray, folder: Path, near: bool) -> list[_MatchTask]:
     count = -(-int(bounds[-1]) * (BANDS if near else 1) // KEYS_PER_TASK)
     ranges = [(n * 2**64 // count, (n + 1) * 2**64 // count) for n in range(count)]
     name = "near" if near else "exact"
     return [
-        _Matching(keys, bounds[:-1], near, key_range, folder / f"{name}-{number}-of-{count}")
+        _MatchTask(keys, bounds[:-1], near, key_range, folder / f"{name}-{number}-of-{count}")
         for number, key_range in enumerate(ranges)
     ]
 
@@ -190,15 +201,15 @@ def find_duplicates(
     bounds = np.cumsum([0, *(part.documents for _, part in placed)])
     outcome = hash_json([near, [key.name for key in keys]])
 
-    keyings = [_Keying(*where, key, near) for where, key in zip(placed, keys, strict=True)]
+    keyings = [_KeyTask(*where, key, near) for where, key in zip(placed, keys, strict=True)]
     with progress("hashing", sum(part.text_bytes for _, part in placed), "bytes") as advance:
-        for keying, _ in zip(keyings, runner.map(_Keying.run, keyings), strict=True):
+        for keying, _ in zip(keyings, runner.map(_KeyTask.run, keyings), strict=True):
             advance(keying.part.text_bytes)
 
     exact = _matchings(keys, bounds, work / outcome, near=False)
     similar = _matchings(keys, bounds, work / outcome, near=True) if near else []
     with progress("matching", len(exact + similar), "ranges") as advance:
-        for _ in runner.map(_Matching.run, exact + similar):
+        for _ in runner.map(_MatchTask.run, exact + similar):
             advance(1)
 
     lists = [task.out for task in exact], [task.out for task in similar]

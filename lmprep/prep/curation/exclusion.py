@@ -1,17 +1,16 @@
 """`--exclude`: find the documents that share a long n-gram with an evaluation set."""
 
 import functools
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 from lmprep.errors import LmprepError
-from lmprep.prep.cleaning import Cleaner
-from lmprep.prep.corpus import Settings
+from lmprep.prep.cleaning import Cleaner, DropRule
+from lmprep.prep.corpus import ReadSettings
 from lmprep.prep.curation.ngrams import ngram_hashes
-from lmprep.prep.readers.base import InputFile, Piece
+from lmprep.prep.readers.base import FileSection, InputFile
 from lmprep.progress import warn
 from lmprep.storage.files import new_hash, write_atomic
 
@@ -21,11 +20,11 @@ _FILTER_SHIFT = np.uint64(64 - 24)
 
 def save_exclusions(files: list[InputFile], encoding: str | None, work: Path) -> str:
     """Store the n-grams of all the strings in each record, for the workers. Returns their hash."""
-    settings = Settings(encoding=encoding)
+    settings = ReadSettings(encoding=encoding)
     found = [np.empty(0, np.uint64)]
     for file in files:
         records = long_enough = 0
-        for batch in Cleaner([Piece(file)], settings, skip_faults=False).batches():
+        for batch in Cleaner([FileSection(file)], settings, skip_faults=False).batches():
             found.append(ngram_hashes(batch["text"], NGRAM_WORDS, short_too=True)[0])
             records += len(batch)
             _, starts = ngram_hashes(batch["text"], NGRAM_WORDS, short_too=False)
@@ -45,18 +44,18 @@ def save_exclusions(files: list[InputFile], encoding: str | None, work: Path) ->
 
 
 @functools.lru_cache(maxsize=1)
-def load_exclusions(work: Path, hash: str) -> Callable[[pa.Array], np.ndarray]:
-    """A function that says which of some texts are excluded."""
+def load_exclusions(work: Path, hash: str) -> DropRule:
+    """The rule that drops what overlaps the stored n-grams."""
     known = np.fromfile(work / f"exclude-{hash}", np.uint64)
     maybe = np.zeros(1 << 24, bool)  # spares most n-grams the binary search
     maybe[known >> _FILTER_SHIFT] = True
 
-    def is_excluded(texts: pa.Array) -> np.ndarray:
-        hashes, starts = ngram_hashes(texts, NGRAM_WORDS, short_too=True)
+    def is_excluded(batch: pa.RecordBatch) -> np.ndarray:
+        hashes, starts = ngram_hashes(batch["text"], NGRAM_WORDS, short_too=True)
         suspects = np.flatnonzero(maybe[hashes >> _FILTER_SHIFT])
         nearest = np.searchsorted(known, hashes[suspects]).clip(max=len(known) - 1)
         shared = suspects[known[nearest] == hashes[suspects]]
-        excluded = np.zeros(len(texts), bool)
+        excluded = np.zeros(len(batch), bool)
         excluded[np.searchsorted(starts, shared, "right") - 1] = True
         return excluded
 

@@ -1,6 +1,6 @@
 """Bring every group of a corpus up to date: read, drop duplicates, keep something to train on."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import takewhile
 from pathlib import Path
@@ -8,16 +8,17 @@ from typing import NamedTuple
 
 from lmprep.errors import LmprepError
 from lmprep.prep.cleaning import no_usable_record
-from lmprep.prep.corpus import WORK_FOLDER, Group, Source, read_part
+from lmprep.prep.corpus import WORK_FOLDER, CorpusSource, Counts, Group, read_part
+from lmprep.prep.curation.duplicates import find_duplicates
 from lmprep.prep.groups.layout import Slot
 from lmprep.prep.groups.parts import Destination, split_hashes
-from lmprep.prep.groups.survey import Survey
-from lmprep.prep.groups.tasks import Reading, Rewriting, destination_of, is_intact
+from lmprep.prep.groups.survey import InputSurvey
+from lmprep.prep.groups.tasks import ReadTask, RewriteTask, destination_of, is_intact
 from lmprep.progress import progress
 from lmprep.workers import Runner
 
 
-class _Request(NamedTuple):
+class _ReadRequest(NamedTuple):
     slot: Slot
     budget: int | None = None
     ahead: bool = False
@@ -28,7 +29,7 @@ def _group(slot: Slot) -> Group:
     return slot.group
 
 
-def _next_wave(waiting: list[Slot], budget: int, text_per_byte: float) -> Iterator[_Request]:
+def _next_wave(waiting: list[Slot], budget: int, text_per_byte: float) -> Iterator[_ReadRequest]:
     """The next slot, and those after it that should fit in the budget with room to spare."""
     expected = 0.0
     for number, slot in enumerate(waiting):
@@ -36,10 +37,10 @@ def _next_wave(waiting: list[Slot], budget: int, text_per_byte: float) -> Iterat
         was_cut = slot.group is not None and slot.group.cut_at is not None
         if number and (expected > budget or was_cut):
             return
-        yield _Request(slot, budget, ahead=number > 0)
+        yield _ReadRequest(slot, budget, ahead=number > 0)
 
 
-def _waves(queue: list[Slot], budget: int) -> Iterator[list[_Request]]:
+def _waves(queue: list[Slot], budget: int) -> Iterator[list[_ReadRequest]]:
     """What to read together, wave by wave. The outcome is that of reading slots one by one."""
     done = text_bytes = input_bytes = 0
     while done < len(queue) and budget:
@@ -60,17 +61,19 @@ def _waves(queue: list[Slot], budget: int) -> Iterator[list[_Request]]:
         slot.group = None
 
 
-class Builder:
+class CorpusBuilder:
     def __init__(
-        self, out: Path, sources: dict[str, Source], slots: list[Slot], runner: Runner
+        self, out: Path, sources: dict[str, CorpusSource], slots: list[Slot], runner: Runner
     ) -> None:
         self.sources = dict(sources)
         self._out, self._slots, self._runner = out, slots, runner
-        self._survey = Survey(runner, slots)
+        self._survey = InputSurvey(runner, slots)
 
     def build(self, stored: list[Group]) -> list[Group]:
         """All the groups, given those that the corpus held before."""
-        self._read([_Request(slot) for slot in self._slots if slot.files and not self._limit(slot)])
+        self._read(
+            [_ReadRequest(slot) for slot in self._slots if slot.files and not self._limit(slot)]
+        )
         self._read_within_budgets()
         if any(source.settings.dedup != "none" for source in self.sources.values()):
             self._reread_after_change(stored)
@@ -92,16 +95,16 @@ class Builder:
         source = self.sources[slot.source]
         return destination_of(self._out, slot.source, source, slot.number, slot.files[0].held_out)
 
-    def _read(self, requests: list[_Request], *, reuse: bool = True) -> None:
+    def _read(self, requests: list[_ReadRequest], *, reuse: bool = True) -> None:
         # Large files first, so that the cores finish together. A file's ranges stay in order.
         requests = sorted(requests, key=lambda request: -request.slot.file_bytes)
         slots = [request.slot for request in requests]
         self._survey.cover(slots)
         readings = (
-            Reading(
+            ReadTask(
                 self._destination(slot),
                 self.sources[slot.source],
-                self._survey.pieces(slot),
+                self._survey.sections(slot),
                 self._survey.inputs(slot),
                 budget,
                 slot.group if reuse and not slot.is_new else None,
@@ -110,7 +113,7 @@ class Builder:
             for slot, budget, ahead in requests
         )
         with progress("ingest", sum(slot.input_bytes for slot in slots), "bytes") as advance:
-            for slot, result in zip(slots, self._runner.map(Reading.run, readings), strict=True):
+            for slot, result in zip(slots, self._runner.map(ReadTask.run, readings), strict=True):
                 if result != "unchanged":
                     slot.group, slot.is_new = result if isinstance(result, Group) else None, True
                 advance(slot.input_bytes)
@@ -135,7 +138,7 @@ class Builder:
                 f"an earlier input of {self._out} has changed, so the duplicates in "
                 f"{', '.join(unnamed)} must be found again; name those sources in this command too"
             )
-        self._read([_Request(slot, _group(slot).cut_at) for slot in stale], reuse=False)
+        self._read([_ReadRequest(slot, _group(slot).cut_at) for slot in stale], reuse=False)
 
     def _check_groups(self) -> None:
         """What no single task can see."""
@@ -149,13 +152,12 @@ class Builder:
             if slot.files and slot.span:
                 ranges[slot.files[0].location.shown].append(slot)
         for shown, slots in ranges.items():
-            counts = sum((_group(slot).counts.tally() for slot in slots), Counter[str]())
-            if counts["read"] and counts["read"] == counts["missing"] + counts["malformed"]:
+            counts = Counts.total([_group(slot) for slot in slots])
+            fieldless = counts.dropped.get("missing", 0) + counts.dropped.get("malformed", 0)
+            if counts.read and counts.read == fieldless:
                 raise no_usable_record(shown, next(n for s in slots for n in _group(s).notes))
 
     def _drop_duplicates(self) -> None:
-        from lmprep.prep.curation.duplicates import find_duplicates
-
         new = [slot for slot in self._slots if slot.is_new]
         if not new:
             return
@@ -166,11 +168,11 @@ class Builder:
             self._out, stored, [_group(slot).parts for slot in new], self._runner, near=near
         )
         rewritings = (
-            Rewriting(self._destination(slot), _group(slot), work, dropped, key)
+            RewriteTask(self._destination(slot), _group(slot), work, dropped, key)
             for slot, dropped in zip(new, drops, strict=True)
         )
         with progress("writing", sum(_group(s).text_bytes for s in new), "bytes") as advance:
-            for slot, group in zip(new, self._runner.map(Rewriting.run, rewritings), strict=True):
+            for slot, group in zip(new, self._runner.map(RewriteTask.run, rewritings), strict=True):
                 slot.group = group
                 advance(group.text_bytes)
 
@@ -183,6 +185,6 @@ class Builder:
         first = next(read_part(self._out, _group(slots[0]).parts[0], ["text"]))["text"][:1]
         pinned = int(split_hashes(first)[0])
         self.sources[name] = self.sources[name].changed(pinned=pinned)
-        rewritings = [Rewriting(self._destination(s), _group(s), self._out) for s in slots]
-        for slot, group in zip(slots, self._runner.map(Rewriting.run, rewritings), strict=True):
+        rewritings = [RewriteTask(self._destination(s), _group(s), self._out) for s in slots]
+        for slot, group in zip(slots, self._runner.map(RewriteTask.run, rewritings), strict=True):
             slot.group = group

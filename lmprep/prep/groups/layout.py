@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from lmprep.prep.corpus import Group, Settings
-from lmprep.prep.formats import COLUMNAR, Name
+from lmprep.prep.corpus import Group, ReadSettings
+from lmprep.prep.file_names import COLUMNAR, FileName
 from lmprep.prep.readers.base import InputFile
 from lmprep.prep.readers.registry import can_split
 
@@ -35,7 +35,7 @@ class Slot:
 
 
 def _expansion(file: InputFile) -> int:
-    return _EXPANSION if file.format in COLUMNAR or Name.of(file.label).compression else 1
+    return _EXPANSION if file.format in COLUMNAR or FileName.of(file.label).compression else 1
 
 
 def _weight(file: InputFile) -> int:
@@ -43,7 +43,7 @@ def _weight(file: InputFile) -> int:
     return size + (_LOCAL_OPEN_BYTES if file.location.is_local else _REMOTE_OPEN_BYTES)
 
 
-def _bundle(source: str, files: Iterable[InputFile], settings: Settings) -> Iterator[Slot]:
+def _bundle(source: str, files: Iterable[InputFile], settings: ReadSettings) -> Iterator[Slot]:
     bundle: list[InputFile] = []
     weight = 0
     for file in files:
@@ -65,7 +65,7 @@ def _bundle(source: str, files: Iterable[InputFile], settings: Settings) -> Iter
 def lay_out(
     stored: list[Group],
     files: Mapping[str, Mapping[str, InputFile]],
-    settings: Mapping[str, Settings],
+    settings: Mapping[str, ReadSettings],
 ) -> list[Slot]:
     """Stored inputs keep their places, and new ones follow by source and path."""
     slots: list[Slot] = []

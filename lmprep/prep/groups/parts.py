@@ -12,10 +12,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from lmprep.prep.cleaning import SCHEMA
 from lmprep.prep.corpus import Part, Split
 from lmprep.prep.texts import each_text, text_buffers, text_sizes
-from lmprep.storage.files import STAGING_SUFFIX, flush, hash_file, scratch, start_flush
+from lmprep.storage.files import STAGING_SUFFIX, flush, hash_file, scratch
 from lmprep.storage.manifests import FileRecord
 
 ROW_GROUP_BYTES = 4 << 20
@@ -74,12 +73,9 @@ class _SplitWriter(ExitStack):
             if size >= room:
                 self._write_row_group()
 
-    def write_rest(self) -> None:
+    def finish(self) -> list[Part]:
         if self._waiting:
             self._write_row_group()
-
-    def finish(self) -> list[Part]:
-        self.write_rest()
         if self._writer:
             self._close_part(self._writer)
         return self.parts
@@ -105,7 +101,6 @@ class _SplitWriter(ExitStack):
         batch = pa.concat_batches(self._waiting) if several else self._waiting[0]
         self._writer = self._writer or self._open_part(batch.schema)
         self._writer.write_batch(batch)
-        start_flush(self._sink.fileno())
         self._documents += len(batch)
         self._text_bytes += self._waiting_bytes - len(batch) * _DOCUMENT_OVERHEAD
         self._waiting, self._waiting_bytes = [], 0
@@ -150,12 +145,12 @@ def _select(batch: pa.RecordBatch, chosen: np.ndarray) -> list[pa.RecordBatch]:
 def write_parts(batches: Iterable[pa.RecordBatch], destination: Destination) -> list[Part]:
     with _SplitWriter(destination, "train") as train, _SplitWriter(destination, "val") as val:
         for batch in filter(len, batches):
-            batch = batch if destination.temporary else batch.select(SCHEMA.names)
+            if "repaired" in batch.schema.names and not destination.temporary:
+                batch = batch.drop_columns("repaired")
             held_out = destination.held_out(batch["text"])
             for writer, chosen in (train, ~held_out), (val, held_out):
                 for run in _select(batch, chosen):
                     writer.add(run)
-        val.write_rest()  # so that the disk works on both splits while `train` waits for it
         return train.finish() + val.finish()
 
 

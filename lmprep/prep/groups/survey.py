@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from lmprep.prep.corpus import Input
+from lmprep.prep.corpus import StoredInput
 from lmprep.prep.groups.layout import Slot
-from lmprep.prep.readers.base import InputFile, Piece
+from lmprep.prep.readers.base import FileSection, InputFile
 from lmprep.prep.readers.decoding import whole_lines
 from lmprep.prep.readers.json_records import BLANK
 from lmprep.progress import progress
@@ -62,7 +62,7 @@ def _scan(task: tuple[list[InputFile], tuple[int, int] | None]) -> list[_Scan]:
 
 
 @dataclass
-class Survey:
+class InputSurvey:
     """Looks at each file once, when it is first needed: --max-bytes may never reach it."""
 
     runner: Runner
@@ -81,9 +81,9 @@ class Survey:
                 advance(slot.input_bytes)
         self._scans |= scans
 
-    def inputs(self, slot: Slot) -> list[Input]:
+    def inputs(self, slot: Slot) -> list[StoredInput]:
         return [
-            Input(file=f.label, format=f.format, size=f.location.size, hash=self._identity(f))
+            StoredInput(file=f.label, format=f.format, size=f.location.size, hash=self._identity(f))
             for f in slot.files
         ]
 
@@ -91,12 +91,12 @@ class Survey:
         hashes = [scan.hash for scan in self._scans[file.label].values()]
         return hashes[0] if len(hashes) == 1 else hash_json(hashes)
 
-    def pieces(self, slot: Slot) -> list[Piece]:
+    def sections(self, slot: Slot) -> list[FileSection]:
         if slot.span is None:
-            return [Piece(file) for file in slot.files]
+            return [FileSection(file) for file in slot.files]
         [file] = slot.files
         before = [
             scan for span, scan in self._scans[file.label].items() if span and span < slot.span
         ]
         rows, lines = sum(scan.records for scan in before), sum(scan.lines for scan in before)
-        return [Piece(file, slot.span, rows, lines + 1)]
+        return [FileSection(file, slot.span, rows, lines + 1)]

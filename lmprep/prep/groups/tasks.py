@@ -1,5 +1,6 @@
 """The tasks that make one group. Each leaves a receipt, so a rerun after a kill skips it."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,9 +11,18 @@ import pyarrow as pa
 
 from lmprep.errors import LmprepError
 from lmprep.prep.cleaning import Cleaner
-from lmprep.prep.corpus import COLUMNS, FAULTS, WORK_FOLDER, Counts, Group, Input, Source, read_part
+from lmprep.prep.corpus import (
+    FAULTS,
+    WORK_FOLDER,
+    CorpusSource,
+    Counts,
+    Group,
+    StoredInput,
+    read_part,
+)
+from lmprep.prep.curation.exclusion import load_exclusions
 from lmprep.prep.groups.parts import Destination, write_parts
-from lmprep.prep.readers.base import Piece
+from lmprep.prep.readers.base import FileSection
 from lmprep.storage.files import hash_json, write_receipt
 
 
@@ -21,7 +31,7 @@ def is_intact(group: Group, folder: Path) -> bool:
 
 
 def destination_of(
-    out: Path, name: str, source: Source, number: int, held_out: bool
+    out: Path, name: str, source: CorpusSource, number: int, held_out: bool
 ) -> Destination:
     fraction = 1 if held_out else source.settings.val_fraction
     return Destination(out, name, number, fraction, source.pinned)
@@ -36,20 +46,20 @@ def _read_receipt(path: Path, folder: Path) -> Group | None:
 
 
 @dataclass(frozen=True)
-class Reading:
-    """Read some inputs into parts. With dedup these are temporary, and a `Rewriting` follows."""
+class ReadTask:
+    """Read some inputs into parts. With dedup these are temporary, and a `RewriteTask` follows."""
 
     destination: Destination
-    source: Source
-    pieces: list[Piece]
-    inputs: list[Input]
+    source: CorpusSource
+    sections: list[FileSection]
+    inputs: list[StoredInput]
     budget: int | None  # the most text that it may keep
     stored: Group | None  # what the corpus holds for these inputs
     ahead: bool = False  # of a budget that may run out first, so that a fault may never matter
 
     @property
     def key(self) -> str:
-        first = self.pieces[0]
+        first = self.sections[0]
         inputs = [(each.file, each.format, each.hash) for each in self.inputs]
         return hash_json([self.source.settings.plain(), inputs, first.span, first.file.held_out])
 
@@ -86,18 +96,16 @@ class Reading:
         return group
 
     def _read(self, to: Destination, work: Path) -> Group:
-        settings, first = self.source.settings, self.pieces[0]
-        is_excluded = None
+        settings, first = self.source.settings, self.sections[0]
+        rules = {}
         if settings.exclude and not first.file.held_out:
-            from lmprep.prep.curation.exclusion import load_exclusions
-
-            is_excluded = load_exclusions(work, settings.exclude)
+            rules["excluded"] = load_exclusions(work, settings.exclude)
         cleaner = Cleaner(
-            self.pieces,
+            self.sections,
             settings,
             skip_faults=self.source.on_error == "skip",
             budget=self.budget,
-            is_excluded=is_excluded,
+            rules=rules,
         )
         parts = write_parts(cleaner.batches(), to)
         return Group(
@@ -108,7 +116,9 @@ class Reading:
             key=self.key,
             cut_at=self.budget if cleaner.cut else None,
             text_bytes=cleaner.text_bytes,
-            counts=Counts.of(cleaner.tally),
+            counts=Counts.of(
+                parts, read=cleaner.read, repaired=cleaner.repaired, dropped=cleaner.dropped
+            ),
             notes=cleaner.notes,
             binaries=cleaner.binaries,
             parts=parts,
@@ -116,7 +126,7 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Rewriting:
+class RewriteTask:
     """Write a group's documents again: without its duplicates, or split another way."""
 
     destination: Destination
@@ -131,12 +141,13 @@ class Rewriting:
         receipt = to.folder / WORK_FOLDER / "receipts" / f"{name}.json"
         if done := _read_receipt(receipt, to.folder):
             return done
-        tally = self.group.counts.tally()
         drops = self.drops() if self.drops else {}
-        tally.update({reason: len(positions) for reason, positions in drops.items()})
-        columns = [*COLUMNS, "repaired"] if self.drops else COLUMNS
+        read, repaired = self.group.counts.read, self.group.counts.repaired
+        dropped = Counter(self.group.counts.dropped)
+        dropped.update({reason: len(positions) for reason, positions in drops.items()})
 
         def kept(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+            nonlocal repaired
             start = 0
             for batch in batches:
                 keep = np.ones(len(batch), bool)
@@ -145,12 +156,13 @@ class Rewriting:
                     keep[positions[low:high] - start] = False
                 start += len(batch)
                 if not keep.all():
-                    tally["repaired"] -= batch["repaired"].filter(~keep).true_count
+                    repaired -= batch["repaired"].filter(~keep).true_count
                     batch = batch.filter(keep)
                 yield batch
 
-        batches = (b for part in self.group.parts for b in read_part(self.folder, part, columns))
+        batches = (b for part in self.group.parts for b in read_part(self.folder, part))
         parts = write_parts(kept(batches), to)
-        group = self.group.changed(parts=parts, counts=Counts.of(tally))
+        counts = Counts.of(parts, read=read, repaired=repaired, dropped=dropped)
+        group = self.group.changed(parts=parts, counts=counts)
         write_receipt(receipt, group.to_json())
         return group

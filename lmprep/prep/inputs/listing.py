@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from lmprep.errors import LmprepError, suggest
-from lmprep.prep.formats import is_litter
+from lmprep.prep.file_names import is_leftover
 from lmprep.storage import remote
 from lmprep.storage.files import LOCK_NAME
 from lmprep.storage.streams import Location
@@ -46,7 +46,7 @@ def split_argument(argument: str) -> tuple[str | None, str]:
 
 
 def list_path(path: str, out: Path) -> Listing:
-    """Everything below `path` but litter and what lmprep wrote, `out` above all."""
+    """Everything below `path` but leftovers and what lmprep wrote, `out` above all."""
     if remote.is_url(path):
         return _list_url(path)
     path = os.path.expanduser(path.removeprefix("file://"))  # noqa: PTH111 (keeps "" as it is)
@@ -102,7 +102,7 @@ def _list_folder(root: str, starts: list[Path], out: Path) -> Listing:
         try:
             status = os.stat(path)  # noqa: PTH116 (pathlib would double the cost of a listing)
         except FileNotFoundError:
-            raise LmprepError(f"{path} is a link to nothing; mend or remove it") from None
+            raise LmprepError(f"{path} is a link to nothing; fix or remove it") from None
         identity = (status.st_dev, status.st_ino)
         if stat.S_ISREG(status.st_mode):
             yield path, status.st_size
@@ -114,7 +114,7 @@ def _list_folder(root: str, starts: list[Path], out: Path) -> Listing:
             yield path, None
         else:
             for entry in os.scandir(path):
-                if is_litter(entry.name):
+                if is_leftover(entry.name):
                     yield entry.path, None
                 else:
                     yield from walk(entry.path, above | {identity})
@@ -123,7 +123,7 @@ def _list_folder(root: str, starts: list[Path], out: Path) -> Listing:
         between = [top / each for each in start.relative_to(top).parents[:-1]]
         if start != top and start.resolve().is_relative_to(output):
             continue
-        strays = any(is_litter(part) for part in start.relative_to(top).parts)
+        strays = any(is_leftover(part) for part in start.relative_to(top).parts)
         hidden = strays or any(map(_is_ours, between))
         for path, size in [(str(start), None)] if hidden else walk(str(start), frozenset()):
             below = encodable(path.removeprefix(prefix))
@@ -140,7 +140,7 @@ def _list_url(url: str) -> Listing:
     listing = Listing(remote.redact(root), is_file)
     for below, found in objects.items():
         shown = remote.redact(found.url)
-        if not is_file and any(map(is_litter, below.split("/"))):
+        if not is_file and any(map(is_leftover, below.split("/"))):
             listing.passed_over.append(shown)
         else:
             listing.files[below] = Location(found.url, shown, found.size, found.version)

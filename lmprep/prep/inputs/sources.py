@@ -10,7 +10,7 @@ from pathlib import Path
 
 from lmprep.errors import LmprepError, suggest
 from lmprep.prep.corpus import Format
-from lmprep.prep.formats import Name, choose_files, describes_data, find_splits
+from lmprep.prep.file_names import FileName, choose_files, describes_data, find_splits
 from lmprep.prep.inputs.listing import Listing, list_path, split_argument
 from lmprep.prep.readers.base import InputFile
 from lmprep.prep.readers.registry import sniff_format
@@ -19,7 +19,7 @@ from lmprep.storage.streams import Location
 
 
 @dataclass
-class Inputs:
+class FoundInputs:
     files: dict[str, dict[str, InputFile]] = field(default_factory=dict)  # by source, then label
     found_in: dict[str, str] = field(default_factory=dict)  # source -> name of its bare folder
     bare_folders: set[str] = field(default_factory=set)
@@ -33,9 +33,9 @@ def find_inputs(
     exclude: Sequence[str],
     out: Path,
     format: Format | None,
-) -> Inputs:
+) -> FoundInputs:
     """Every file goes to the argument that names it most closely, and --val and --exclude first."""
-    inputs = Inputs()
+    inputs = FoundInputs()
     training = [(name, list_path(path, out)) for name, path in map(split_argument, arguments)]
     held_out = [(name, list_path(path, out)) for name, path in map(split_argument, val)]
     excluded = [list_path(path, out) for path in exclude]
@@ -60,7 +60,7 @@ def _warn_of_bare_files(listings: list[Listing]) -> None:
     shown = [location.shown for listing in listings for location in listing.files.values()]
     if len(shown) > 100:
         warn(f"each of {len(shown):,} files is a source of its own; NAME='FOLDER/*' makes them one")
-    if held_out := find_splits({path: Name.of(path).format or "text" for path in shown})[1]:
+    if held_out := find_splits({path: FileName.of(path).format or "text" for path in shown})[1]:
         warn(
             f"{held_out[0]} is named like a validation or test split, but was given as a source, "
             "so it can be trained on; to hold it out, pass it as --val NAME=PATH"
@@ -84,7 +84,7 @@ def _yield_claimed(training: list[Listing], reserved: list[Listing]) -> None:
 
 
 def _format_of(path: str, location: Location, *, named: bool) -> Format | None:
-    name = Name.of(path)
+    name = FileName.of(path)
     unknown = name.extension in ("", "jl") or name.extension.isdigit()  # .jl is Julia's too
     if unknown and (named or location.is_local):
         return sniff_format(location)
@@ -126,11 +126,11 @@ def _require_some(listing: Listing, chosen: dict[str, Format]) -> dict[str, Form
 
 
 def _add_training(
-    inputs: Inputs, name: str | None, listing: Listing, forced: Format | None
+    inputs: FoundInputs, name: str | None, listing: Listing, forced: Format | None
 ) -> None:
     if name is not None or listing.is_file:
         chosen = _select(listing, list(listing.files), forced)
-        name = name or Name.of(next(iter(chosen))).stem or next(iter(chosen))
+        name = name or FileName.of(next(iter(chosen))).stem or next(iter(chosen))
         _refuse_splits(name, listing, chosen)
         _add(inputs, name, listing, chosen)
         return
@@ -160,7 +160,7 @@ def _select_by_folder(listing: Listing, forced: Format | None) -> dict[str, dict
 
 
 def _add(
-    inputs: Inputs,
+    inputs: FoundInputs,
     source: str,
     listing: Listing,
     chosen: dict[str, Format],
@@ -186,7 +186,7 @@ def _add(
             raise LmprepError(f"{location.shown} is both an input and --val; name it only once")
 
 
-def _val_source(name: str | None, inputs: Inputs) -> str:
+def _val_source(name: str | None, inputs: FoundInputs) -> str:
     if name is None and len(inputs.files) == 1:
         return next(iter(inputs.files))
     if name is None:
@@ -220,7 +220,7 @@ def _refuse_splits(source: str, listing: Listing, chosen: dict[str, Format]) -> 
     shown = ", ".join(listing.files[path].shown for path in held_out[:3])
     raise LmprepError(
         f"{shown}{' and more' if len(held_out) > 3 else ''}: named like a validation or test "
-        "split, beside a train split, so lmprep will not train on it unasked. Name each split:\n"
+        "split, beside a train split, so lmprep does not know what to train on. Name each split:\n"
         f"  to hold it out:  {command} {arguments(source, val, '--val ')}\n"
         f"  to train on it:  {command} {arguments(f'{source}-extra', val)}\n"
         f"  to leave it out: {command}"

@@ -1,20 +1,20 @@
 """What all readers share: the file or range to read, and its contents as UTF-8."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
+
+import pyarrow as pa
 
 from lmprep.errors import LmprepError
-from lmprep.prep.corpus import Format, Settings
-from lmprep.prep.formats import PROSE, Name
+from lmprep.prep.corpus import Format, KeptField, ReadSettings
+from lmprep.prep.file_names import PROSE, FileName
 from lmprep.prep.readers import decoding
-from lmprep.prep.readers.fields import Value
+from lmprep.prep.readers.fields import Value, value_at
 from lmprep.storage.streams import Location, read_blocks, read_span
 
-if TYPE_CHECKING:
-    import pyarrow as pa
-
+STRINGS = (pa.string(), pa.large_string(), pa.string_view())
 SAMPLE_RECORDS = 1000  # how many records are searched for the text field
 NOT_UTF8 = (
     "the file is not UTF-8. Name its encoding, such as --encoding cp1252 (Western Windows), "
@@ -40,7 +40,7 @@ class InputFile:
 
 
 @dataclass(frozen=True, slots=True)
-class Piece:
+class FileSection:
     """A whole file, or the lines or row groups that start within a range of its bytes."""
 
     file: InputFile
@@ -53,37 +53,65 @@ class Piece:
         return self.file.location.shown
 
 
-class Records(NamedTuple):
-    """Consecutive records. An array is of large_binary."""
+class RawBatch(NamedTuple):
+    """Consecutive records, as every reader gives them."""
 
     first_row: int
-    values: "list[Value] | pa.Array"
+    values: list[Value] | pa.Array  # the texts; an array is of large_binary
     size: int  # in bytes, roughly
+    columns: Mapping[str, pa.Array] = {}  # one for each of the settings' kept fields
 
 
-def utf8_blocks(piece: Piece, settings: Settings, *, by_lines: bool = False) -> Iterator[bytes]:
-    """The piece's text without a BOM. With `by_lines`, a file that has only CRs gets LFs."""
-    location = piece.file.location
+def kept_column(section: FileSection, field: KeptField, values: list[Any] | pa.Array) -> pa.Array:
+    """`values` in the field's type. Numbers are never turned into text, nor text into numbers."""
+    wanted = pa.type_for_alias(field.type)
+    try:
+        found = values if isinstance(values, pa.Array) else pa.array(values)
+        found = found.dictionary_decode() if pa.types.is_dictionary(found.type) else found
+        if found.null_count < len(found) and (found.type in STRINGS) != (wanted in STRINGS):
+            raise TypeError(f"it holds {found.type}")
+        return found.cast(wanted)
+    except (pa.ArrowException, OverflowError, TypeError, UnicodeError) as error:
+        raise LmprepError(
+            f"the field {field.path!r} of {section.shown} cannot be kept as {field.type} "
+            f"({error}); give it one type in all the source's records"
+        ) from None
+
+
+def kept_columns(
+    section: FileSection, settings: ReadSettings, records: list[Any]
+) -> dict[str, pa.Array]:
+    return {
+        name: kept_column(section, field, [value_at(record, field.path) for record in records])
+        for name, field in settings.kept_fields.items()
+    }
+
+
+def utf8_blocks(
+    section: FileSection, settings: ReadSettings, *, by_lines: bool = False
+) -> Iterator[bytes]:
+    """The section's text without a BOM. With `by_lines`, a file that has only CRs gets LFs."""
+    location = section.file.location
     blocks: Iterator[bytes] = read_blocks(location)
     head = next(blocks, b"")
     encoding, bom_bytes = decoding.choose_encoding(head, settings.encoding)
     if not encoding.startswith(("utf-16", "utf-32")):
-        as_text = piece.file.format != "text" or Name.of(location.shown).extension in PROSE
+        as_text = section.file.format != "text" or FileName.of(location.shown).extension in PROSE
         if decoding.looks_binary(head, named_as_text=as_text):
             raise BinaryFileError(
-                f"{piece.shown} holds binary data, not text; if its name misleads, pass --format "
+                f"{section.shown} holds binary data, not text; if its name misleads, pass --format "
                 "or --encoding"
             )
     if encoding == "utf-8" and not bom_bytes and settings.encoding is None:
-        spreadsheet = piece.file.format in ("csv", "tsv")
+        spreadsheet = section.file.format in ("csv", "tsv")
         if line := decoding.code_page_line(head, spreadsheet=spreadsheet):
-            raise CodePageError(f"{piece.shown}, line {line}: {NOT_UTF8}")
-    if piece.span:
-        blocks = read_span(location, piece.span, whole_lines=True)
-        head, bom_bytes = next(blocks, b""), 0 if piece.span[0] else bom_bytes
+            raise CodePageError(f"{section.shown}, line {line}: {NOT_UTF8}")
+    if section.span:
+        blocks = read_span(location, section.span, whole_lines=True)
+        head, bom_bytes = next(blocks, b""), 0 if section.span[0] else bom_bytes
     blocks = chain([head[bom_bytes:]], blocks)
     if encoding != "utf-8":
         blocks = decoding.transcode(blocks, encoding)
-    if by_lines and not piece.span and b"\n" not in head and b"\r" in head[:-1]:
+    if by_lines and not section.span and b"\n" not in head and b"\r" in head[:-1]:
         return (block.replace(b"\r\n", b"\n").replace(b"\r", b"\n") for block in blocks)
     return blocks

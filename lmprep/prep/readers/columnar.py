@@ -6,33 +6,33 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, BinaryIO
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lmprep.errors import LmprepError
-from lmprep.prep.corpus import Settings
-from lmprep.prep.readers.base import Piece, Records
-from lmprep.prep.readers.fields import Fault, TextFields, no_such_field, top_name
+from lmprep.prep.corpus import ReadSettings
+from lmprep.prep.readers.base import STRINGS, FileSection, RawBatch, kept_column
+from lmprep.prep.readers.fields import Fault, TextFields, Value, no_such_field, top_name, value_at
 from lmprep.storage.streams import BLOCK_BYTES, compression_of, read_blocks
 
 _BATCH_BYTES = 4 << 20
 _WHOLE_GROUP_BYTES = 16 << 20
 _MAX_BATCH_ROWS = 16_384
-_STRINGS = (pa.string(), pa.large_string(), pa.string_view())
-_TEXT_TYPES = (*_STRINGS, pa.binary(), pa.large_binary(), pa.binary_view(), pa.null())
+_TEXT_TYPES = (*STRINGS, pa.binary(), pa.large_binary(), pa.binary_view(), pa.null())
 
 
 @contextmanager
-def _opened(piece: Piece) -> Iterator[BinaryIO]:
+def _opened(section: FileSection) -> Iterator[BinaryIO]:
     """A file that can seek. Errors from Arrow, which name no file, get its name."""
-    location = piece.file.location
+    location = section.file.location
     with ExitStack() as stack:
         # Parquet asks for just the column chunks that it needs.
-        file = stack.enter_context(location.open(read_ahead=piece.file.format != "parquet"))
+        file = stack.enter_context(location.open(read_ahead=section.file.format != "parquet"))
         start = file.read(64)
         if start.startswith(b"version https://git-lfs"):
-            raise LmprepError(f"{piece.shown} is a Git LFS pointer; run `git lfs pull` to fetch it")
+            raise LmprepError(
+                f"{section.shown} is a Git LFS pointer; run `git lfs pull` to fetch it"
+            )
         if compression_of(start):
             file = stack.enter_context(tempfile.TemporaryFile())
             file.writelines(read_blocks(location))
@@ -43,7 +43,7 @@ def _opened(piece: Piece) -> Iterator[BinaryIO]:
             yield file
         except (pa.ArrowException, OSError) as error:
             raise LmprepError(
-                f"{piece.shown} is truncated, damaged or not {piece.file.format.title()} "
+                f"{section.shown} is truncated, damaged or not {section.file.format.title()} "
                 f"({str(error).strip()}); fetch it again"
             ) from None
 
@@ -71,9 +71,9 @@ def _open_arrow(file: BinaryIO) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
     return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
 
 
-def field_names(piece: Piece, settings: Settings) -> list[str] | None:
-    with _opened(piece) as file:
-        if piece.file.format == "parquet":
+def field_names(section: FileSection, settings: ReadSettings) -> list[str] | None:
+    with _opened(section) as file:
+        if section.file.format == "parquet":
             return _open_parquet(file).schema_arrow.names or None
         return _open_arrow(file)[0].names or None
 
@@ -94,27 +94,29 @@ def _nested_names(field: pa.Field) -> list[str]:
     return [f"{field.name}.{name}" for child in type for name in _nested_names(child)]
 
 
-def _columns(piece: Piece, schema: pa.Schema, paths: list[str]) -> list[str]:
+def _columns(section: FileSection, schema: pa.Schema, settings: ReadSettings) -> list[str]:
+    """The columns to read. Those that hold the text must be there."""
     columns = []
-    for path in paths or schema.names:
+    for path in settings.text_fields or schema.names:
         if (name := top_name(path, schema.names)) is None:
-            raise no_such_field(piece.shown, path, schema.names)
+            raise no_such_field(section.shown, path, schema.names)
         if schema.names.count(name) > 1:
-            raise LmprepError(f"{piece.shown} has several columns named {name!r}; rename them")
+            raise LmprepError(f"{section.shown} has several columns named {name!r}; rename them")
         if not _may_hold(schema.field(name).type, path.removeprefix(name).split(".")[1:]):
-            raise no_such_field(piece.shown, path, [n for f in schema for n in _nested_names(f)])
+            raise no_such_field(section.shown, path, [n for f in schema for n in _nested_names(f)])
         columns.append(name)
-    return list(dict.fromkeys(columns))
+    kept = [top_name(field.path, schema.names) for field in settings.kept_fields.values()]
+    return list(dict.fromkeys([*columns, *filter(None, kept)]))
 
 
 def _parquet_batches(
-    piece: Piece, file: BinaryIO, paths: list[str]
+    section: FileSection, file: BinaryIO, settings: ReadSettings
 ) -> Iterator[tuple[int, pa.RecordBatch]]:
     parquet = _open_parquet(file)
     if not parquet.schema_arrow.names:
         return
-    columns = _columns(piece, parquet.schema_arrow, paths)
-    start, stop = piece.span or (0, float("inf"))
+    columns = _columns(section, parquet.schema_arrow, settings)
+    start, stop = section.span or (0, float("inf"))
     next_row = 0
     for number in range(parquet.num_row_groups):
         group = parquet.metadata.row_group(number)
@@ -141,10 +143,10 @@ def _batch_rows(parquet: pq.ParquetFile, number: int, columns: list[str]) -> int
 
 
 def _arrow_batches(
-    piece: Piece, file: BinaryIO, paths: list[str]
+    section: FileSection, file: BinaryIO, settings: ReadSettings
 ) -> Iterator[tuple[int, pa.RecordBatch]]:
     schema, batches = _open_arrow(file)
-    columns, row = _columns(piece, schema, paths), 0
+    columns, row = _columns(section, schema, settings), 0
     for whole in batches:
         batch = whole.select(columns)
         for column in batch.columns:  # Arrow trusts stored offsets, and would crash on bad ones
@@ -157,8 +159,8 @@ def _arrow_batches(
 
 def _as_binary(type: pa.DataType) -> pa.DataType:
     """`type` with bytes in place of strings, which need not be valid UTF-8."""
-    if type in _STRINGS:
-        return _TEXT_TYPES[_STRINGS.index(type) + len(_STRINGS)]
+    if type in STRINGS:
+        return _TEXT_TYPES[STRINGS.index(type) + len(STRINGS)]
     if pa.types.is_struct(type):
         return pa.struct([field.with_type(_as_binary(field.type)) for field in type])
     if pa.types.is_dictionary(type):
@@ -180,33 +182,32 @@ def _python_records(batch: pa.RecordBatch) -> list[dict[str, Any]]:
         return list(pa.record_batch(columns, batch.schema.names).to_pylist(maps_as_pydicts=maps))
 
 
-def _large_binary(column: pa.Array) -> pa.Array:
-    """`cast`, but for the usual types without the time that pyarrow.compute takes to load."""
-    if column.type == pa.large_string():
-        return column.view(pa.large_binary())
-    if column.type != pa.string():
-        return column.cast(pa.large_binary())
-    valid, offsets, data = column.buffers()
-    wide = np.frombuffer(offsets, np.int32, column.offset + len(column) + 1).astype(np.int64)
-    buffers = [valid, pa.py_buffer(wide), data]
-    return pa.Array.from_buffers(pa.large_binary(), len(column), buffers, offset=column.offset)
-
-
-def _records(row: int, batch: pa.RecordBatch, fields: TextFields) -> Records:
-    if fields.paths == batch.schema.names[:1]:
-        column = batch.column(0)
+def _texts(row: int, batch: pa.RecordBatch, fields: TextFields) -> list[Value] | pa.Array:
+    if len(fields.paths) == 1 and fields.paths[0] in batch.schema.names:
+        column = batch[fields.paths[0]]
         if pa.types.is_dictionary(column.type):
             column = column.dictionary.cast(pa.large_binary()).take(column.indices)
         if column.type in _TEXT_TYPES:
-            return Records(row, _large_binary(column), batch.nbytes)
+            return column.cast(pa.large_binary())
     texts = map(fields.text_of, _python_records(batch))
-    placed = [t.at(f"row {n}") if isinstance(t, Fault) else t for n, t in enumerate(texts, row)]
-    return Records(row, placed, batch.nbytes)
+    return [t.at(f"row {n}") if isinstance(t, Fault) else t for n, t in enumerate(texts, row)]
 
 
-def read(piece: Piece, settings: Settings) -> Iterator[Records]:
+def _values(batch: pa.RecordBatch, path: str) -> list[Any] | pa.Array:
+    if (name := top_name(path, batch.schema.names)) is None:
+        return pa.nulls(len(batch))
+    if name == path:
+        return batch[name]
+    return [value_at(record, path) for record in _python_records(batch.select([name]))]
+
+
+def read(section: FileSection, settings: ReadSettings) -> Iterator[RawBatch]:
     fields = TextFields(settings.text_fields)
-    batches = _parquet_batches if piece.file.format == "parquet" else _arrow_batches
-    with _opened(piece) as file:
-        for row, batch in batches(piece, file, fields.paths):
-            yield _records(row, batch, fields)
+    batches = _parquet_batches if section.file.format == "parquet" else _arrow_batches
+    with _opened(section) as file:
+        for row, batch in batches(section, file, settings):
+            columns = {
+                name: kept_column(section, field, _values(batch, field.path))
+                for name, field in settings.kept_fields.items()
+            }
+            yield RawBatch(row, _texts(row, batch, fields), batch.nbytes, columns)

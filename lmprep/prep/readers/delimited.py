@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from itertools import chain, islice
 
 from lmprep.errors import LmprepError
-from lmprep.prep.corpus import Settings
+from lmprep.prep.corpus import ReadSettings
 from lmprep.prep.readers import decoding
-from lmprep.prep.readers.base import Piece, Records, utf8_blocks
+from lmprep.prep.readers.base import FileSection, RawBatch, kept_column, utf8_blocks
 from lmprep.prep.readers.fields import Fault, TextFields, Value, detect_fields, no_such_field
 from lmprep.storage.streams import BLOCK_BYTES
 
@@ -26,6 +26,11 @@ class _Header:
     @property
     def names(self) -> list[str]:
         return [cell.strip() for cell in self.cells]
+
+    @property
+    def width(self) -> int:
+        """Without the unnamed columns at its end."""
+        return max(number for number, name in enumerate(self.names, 1) if name)
 
     @property
     def spaced(self) -> bool:
@@ -55,8 +60,8 @@ def _candidates(head: str, delimiter: str) -> Iterator[_Header]:
         widest, after_blank = max(widest, 0 if is_remark else filled), not filled
 
 
-def _find_header(head: str, piece: Piece, fields: list[str]) -> _Header | None:
-    delimiters = "\t,;|" if piece.file.format == "tsv" else ",;\t|"
+def _find_header(head: str, section: FileSection, fields: list[str]) -> _Header | None:
+    delimiters = "\t,;|" if section.file.format == "tsv" else ",;\t|"
     if head[:4].lower() == "sep=" and head[5:6] in ("\r", "\n") and head[4] in delimiters:
         delimiters = head[4]
     csv.field_size_limit(max(csv.field_size_limit(), decoding.MAX_DOCUMENT_BYTES))
@@ -72,20 +77,20 @@ def _find_header(head: str, piece: Piece, fields: list[str]) -> _Header | None:
     return min(headers, key=lambda h: (_filled(h.cells) < 2, h.lines), default=None)
 
 
-def _open(piece: Piece, settings: Settings) -> tuple[str, Iterator[str]]:
+def _open(section: FileSection, settings: ReadSettings) -> tuple[str, Iterator[str]]:
     """The start of the file, and all its lines."""
-    blocks = utf8_blocks(piece, settings, by_lines=True)
+    blocks = utf8_blocks(section, settings, by_lines=True)
     head = next(blocks)
     lines = (
         line.decode(errors=decoding.MARK_BAD)
-        for block in decoding.whole_lines(chain([head], blocks), piece.shown)
+        for block in decoding.whole_lines(chain([head], blocks), section.shown)
         for line in b"".join(block).splitlines(keepends=True)  # a bare CR ends a row too
     )
     return head.decode(errors=decoding.MARK_BAD), lines
 
 
-def field_names(piece: Piece, settings: Settings) -> list[str] | None:
-    header = _find_header(_open(piece, settings)[0], piece, settings.text_fields)
+def field_names(section: FileSection, settings: ReadSettings) -> list[str] | None:
+    header = _find_header(_open(section, settings)[0], section, settings.text_fields)
     return header.names if header else None
 
 
@@ -104,7 +109,7 @@ def _is_unquoted(head: str, header: _Header) -> bool:
 
 
 def _rows(
-    piece: Piece, head: str, lines: Iterator[str], header: _Header
+    section: FileSection, head: str, lines: Iterator[str], header: _Header
 ) -> Iterator[tuple[int, list[str] | Fault]]:
     """The rows below the header, each with the line that it starts on."""
     reader = csv.reader(
@@ -121,28 +126,26 @@ def _rows(
             yield line, next(reader)
         except StopIteration:
             return
-        except csv.Error as error:
-            if "field limit" in str(error):
-                raise decoding.too_large(
-                    f"{piece.shown}, line {line},", "check its quotes"
-                ) from None
+        except csv.Error:
+            # A cell that is too large spans lines too, since `whole_lines` limits each.
             if header.lines + reader.line_num > line:
                 raise LmprepError(
-                    f"{piece.shown}, line {line}: a quote opened here is not closed properly, so "
-                    'the rows after it cannot be told apart; close it, and write " as "" in a cell'
+                    f"{section.shown}, line {line}: a quote opened here is not closed properly "
+                    f"within the limit of {decoding.MAX_DOCUMENT_BYTES // 2**20} MiB, so the rows "
+                    'after it cannot be told apart; close it, and write " as "" in a cell'
                 ) from None
             yield line, Fault("malformed", 'a misplaced quote; inside a quoted cell, write " as ""')
 
 
-def _columns(piece: Piece, header: _Header, fields: list[str]) -> dict[str, int]:
+def _columns(section: FileSection, header: _Header, fields: list[str]) -> dict[str, int]:
     if not fields:
         return {str(number): number for number in range(len(header.cells))}
     columns = {}
     for field in fields:
         if not (positions := _positions(header.names, field)):
-            raise no_such_field(piece.shown, field, header.names)
+            raise no_such_field(section.shown, field, header.names)
         if len(positions) > 1:
-            raise LmprepError(f"{piece.shown} has several columns named {field!r}; rename them")
+            raise LmprepError(f"{section.shown} has several columns named {field!r}; rename them")
         columns[field] = positions[0]
     return columns
 
@@ -156,34 +159,54 @@ def _is_record(row: list[str], header: _Header) -> bool:
     return [row[0].lstrip("\ufeff"), *row[1:]] != header.cells
 
 
-def read(piece: Piece, settings: Settings) -> Iterator[Records]:
-    head, lines = _open(piece, settings)
-    if (header := _find_header(head, piece, settings.text_fields)) is None:
-        return
-    columns, fields = (
-        _columns(piece, header, settings.text_fields),
-        TextFields(settings.text_fields),
-    )
-    width = max(number for number, name in enumerate(header.names, 1) if name)
-    only = next(iter(columns.values())) if len(fields.paths) == 1 else None
-    texts: list[Value] = []
-    first_row = size = 0
-    for line, row in _rows(piece, head, lines, header):
+def _record_batches(
+    rows: Iterator[tuple[int, list[str] | Fault]], header: _Header
+) -> Iterator[tuple[list[list[str] | Fault], int]]:
+    """The rows that are records, some at a time, and their size."""
+    batch: list[list[str] | Fault] = []
+    size, width = 0, header.width
+    for line, row in rows:
         if isinstance(row, Fault):
-            texts.append(row.at(f"line {line}"))
+            batch.append(row.at(f"line {line}"))
         elif not _is_record(row, header):
             continue
         elif len(row) < width or any(row[width:]):
             detail = f"{len(row)} fields, but the header has {width}"
             hint = f"; quote cells that hold {header.delimiter!r} or a line end"
-            texts.append(Fault("malformed", detail + hint, f"line {line}"))
+            batch.append(Fault("malformed", detail + hint, f"line {line}"))
         else:
-            if only is None:
-                texts.append(fields.text_of({k: row[n] for k, n in columns.items() if n < width}))
-            else:
-                texts.append(row[only])
+            batch.append(row)
             size += sum(map(len, row))
-        if size + 64 * len(texts) >= BLOCK_BYTES:
-            yield Records(first_row, texts, size)
-            first_row, texts, size = first_row + len(texts), [], 0
-    yield Records(first_row, texts, size)
+        if size + 64 * len(batch) >= BLOCK_BYTES:
+            yield batch, size
+            batch, size = [], 0
+    yield batch, size
+
+
+def _cells(rows: list[list[str] | Fault], header: _Header, name: str) -> list[str | None]:
+    if not (positions := _positions(header.names, name)):
+        return [None] * len(rows)
+    return [None if isinstance(row, Fault) else row[positions[0]] for row in rows]
+
+
+def read(section: FileSection, settings: ReadSettings) -> Iterator[RawBatch]:
+    head, lines = _open(section, settings)
+    if (header := _find_header(head, section, settings.text_fields)) is None:
+        return
+    fields, width = TextFields(settings.text_fields), header.width
+    positions = _columns(section, header, fields.paths)
+
+    def text_of(row: list[str]) -> Value:
+        if len(fields.paths) == 1:
+            return row[positions[fields.paths[0]]]
+        return fields.text_of({name: row[n] for name, n in positions.items() if n < width})
+
+    first_row = 0
+    for rows, size in _record_batches(_rows(section, head, lines, header), header):
+        texts = [row if isinstance(row, Fault) else text_of(row) for row in rows]
+        columns = {
+            name: kept_column(section, field, _cells(rows, header, field.path))
+            for name, field in settings.kept_fields.items()
+        }
+        yield RawBatch(first_row, texts, size, columns)
+        first_row += len(rows)

@@ -40,7 +40,7 @@ def detect_fields(names: Iterable[str]) -> list[str] | None:
     return None
 
 
-def listed(names: Iterable[str]) -> str:
+def quoted_names(names: Iterable[str]) -> str:
     shown = [repr(name[:60]) for name in names]
     more = f" and {len(shown) - 30} more" if len(shown) > 30 else ""
     return ", ".join(shown[:30]) + more or "none"
@@ -55,7 +55,7 @@ def top_name(path: str, names: Iterable[str]) -> str | None:
 def no_such_field(shown: str, path: str, names: Sequence[str]) -> LmprepError:
     return LmprepError(
         f"{shown} has no field {path!r}, which holds the text of its source; it has "
-        f"{listed(names)}. Pass --text-field ({suggest(path, names).rstrip('?')}), "
+        f"{quoted_names(names)}. Pass --text-field ({suggest(path, names).rstrip('?')}), "
         "or make this file a source of its own"
     )
 
@@ -105,6 +105,12 @@ def _lookup(record: dict[str, Any], path: str) -> tuple[Any, bool]:
     return (found, True) if gathered else (found[0], False)
 
 
+def value_at(record: Any, path: str) -> Any:
+    """None if it is absent, or if the record is no object."""
+    value = _lookup(record, path)[0] if isinstance(record, dict) else None
+    return None if value is _ABSENT else value
+
+
 class TextFields:
     """Makes a record's document. With no paths, every string in the record is taken."""
 
@@ -124,7 +130,7 @@ class TextFields:
         found = {path: _lookup(record, path) for path in self.paths}
         values = [value for value, _ in found.values() if value is not _ABSENT]
         if not values:
-            return Fault("missing", f"no field {self.paths[0]!r}; it has {listed(record)}")
+            return Fault("missing", f"no field {self.paths[0]!r}; it has {quoted_names(record)}")
         if len(found) == 1 and isinstance(values[0], _TEXT_OR_NULL):
             return values[0]
         for path, (value, gathered) in found.items():

@@ -1,6 +1,7 @@
 """The quick way through JSON Lines: Arrow's parser, which makes no objects and frees the GIL."""
 
 import pyarrow as pa
+from pyarrow import json
 
 _WORTH_BYTES = 128 << 10  # fewer are cheaper to parse in Python, with other small files
 
@@ -17,8 +18,6 @@ def plain_texts(lines: list[bytes], paths: list[str]) -> pa.Array | None:
     # line has at least one; and with as many rows as lines, exactly one.
     if not all(line[:1] == b"{" and line.endswith((b"}\n", b"}\r\n", b"}")) for line in lines):
         return None
-    from pyarrow import json
-
     block = b"".join(lines)
     reading = json.ReadOptions(use_threads=False, block_size=len(block) + 1)
     parsing = json.ParseOptions(

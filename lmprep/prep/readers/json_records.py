@@ -11,9 +11,15 @@ import orjson
 import pyarrow as pa
 
 from lmprep.errors import LmprepError
-from lmprep.prep.corpus import Settings
+from lmprep.prep.corpus import ReadSettings
 from lmprep.prep.readers import decoding, json_arrow
-from lmprep.prep.readers.base import SAMPLE_RECORDS, Piece, Records, utf8_blocks
+from lmprep.prep.readers.base import (
+    SAMPLE_RECORDS,
+    FileSection,
+    RawBatch,
+    kept_columns,
+    utf8_blocks,
+)
 from lmprep.prep.readers.fields import Fault, TextFields, Value, describe, no_such_field
 from lmprep.storage.streams import BLOCK_BYTES
 
@@ -23,12 +29,14 @@ BLANK = b" \t\r\n\x1a"  # a line of only these is no record; 1A ends some DOS fi
 _BATCH_BYTES = 2 << 20
 _TOO_DEEP = f"nested deeper than the limit of {MAX_NESTING} levels"
 _SPACE = re.compile(r"[ \t\r\n\x1a\ufeff]*")
-_DECODER = json.JSONDecoder(parse_int=float)  # int() refuses very long numbers
+_OPEN_STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+\\?\Z')
+# int() refuses very long numbers.
+_DECODER = json.JSONDecoder(parse_int=lambda text: int(text) if len(text) <= 20 else float(text))
 
 
-class _Parsed(NamedTuple):
-    values: "list[Any] | pa.Array"  # an array holds the records' texts
-    lines: "list[int] | range"  # where each value starts
+class _JsonBatch(NamedTuple):
+    values: list[Any] | pa.Array  # an array holds the records' texts
+    lines: list[int] | range  # where each value starts
     size: int
 
 
@@ -71,9 +79,11 @@ def _gathered(batches: Iterator[list[bytes]]) -> Iterator[tuple[list[bytes], int
         yield lines, size
 
 
-def _parse_lines(blocks: Iterator[bytes], piece: Piece, paths: list[str]) -> Iterator[_Parsed]:
-    line = piece.first_line
-    for lines, size in _gathered(decoding.whole_lines(blocks, piece.shown, line)):
+def _parse_lines(
+    blocks: Iterator[bytes], section: FileSection, paths: list[str]
+) -> Iterator[_JsonBatch]:
+    line = section.first_line
+    for lines, size in _gathered(decoding.whole_lines(blocks, section.shown, line)):
         numbers: list[int] | range = range(line, line + len(lines))
         try:
             values = json_arrow.plain_texts(lines, paths) or list(map(orjson.loads, lines))
@@ -81,11 +91,14 @@ def _parse_lines(blocks: Iterator[bytes], piece: Piece, paths: list[str]) -> Ite
             numbers = [n for n, text in zip(numbers, lines, strict=True) if text.strip(BLANK)]
             values = [_parse_line(lines[number - line]) for number in numbers]
         line += len(lines)
-        yield _Parsed(values, numbers, size)
+        yield _JsonBatch(values, numbers, size)
 
 
-class _Scanner:
-    """Takes values one at a time from a JSON text of any size."""
+class _JsonStream:
+    """Takes values one at a time from a JSON text of any size.
+
+    ijson would not do: it gives no lines, refuses NaN, and turns a lone surrogate into other text.
+    """
 
     def __init__(self, blocks: Iterator[bytes], shown: str) -> None:
         self._blocks = codecs.iterdecode(blocks, "utf-8", decoding.MARK_BAD)
@@ -109,7 +122,7 @@ class _Scanner:
     def broken(self, problem: str) -> LmprepError:
         return LmprepError(
             f"{self._shown}, line {self.line}: {problem}. Past that point its records cannot be "
-            "told apart, so they cannot be skipped; mend the file, or fetch it again"
+            "told apart, so they cannot be skipped; fix the file, or fetch it again"
         )
 
     def peek(self) -> str:
@@ -132,8 +145,8 @@ class _Scanner:
             try:
                 value, end = _DECODER.raw_decode(self._text, start)
             except json.JSONDecodeError as error:
-                at_end = error.pos > len(self._text) - 16 or error.msg.startswith("Unterminated")
-                if at_end and self._read_more():
+                at_end = error.pos > len(self._text) - 16
+                if (at_end or _OPEN_STRING.match(self._text, error.pos)) and self._read_more():
                     continue
                 self._advance(self._at + error.pos - start)
                 raise self.broken(f"malformed or truncated JSON ({error.msg})") from None
@@ -157,32 +170,32 @@ class _Scanner:
                     raise self.broken("malformed or truncated JSON (expecting ',' or ']')")
 
 
-def _parse_document(blocks: Iterator[bytes], piece: Piece) -> Iterator[_Parsed]:
-    scanner = _Scanner(blocks, piece.shown)
+def _parse_document(blocks: Iterator[bytes], section: FileSection) -> Iterator[_JsonBatch]:
+    stream = _JsonStream(blocks, section.shown)
     values, lines, taken = [], [], 0
-    for value, line in scanner.values():
+    for value, line in stream.values():
         values.append(value)
         lines.append(line)
-        if scanner.taken - taken >= BLOCK_BYTES:
-            yield _Parsed(values, lines, scanner.taken - taken)
-            values, lines, taken = [], [], scanner.taken
-    yield _Parsed(values, lines, scanner.taken - taken)
+        if stream.taken - taken >= BLOCK_BYTES:
+            yield _JsonBatch(values, lines, stream.taken - taken)
+            values, lines, taken = [], [], stream.taken
+    yield _JsonBatch(values, lines, stream.taken - taken)
 
 
-def _parse(piece: Piece, settings: Settings, paths: list[str]) -> Iterator[_Parsed]:
+def _parse(section: FileSection, settings: ReadSettings, paths: list[str]) -> Iterator[_JsonBatch]:
     """Whole records; or, where that is quicker, only their texts at `paths`."""
-    blocks = utf8_blocks(piece, settings, by_lines=True)
+    blocks = utf8_blocks(section, settings, by_lines=True)
     head = next(blocks)
-    if piece.span or is_json_lines(head, named_so=piece.file.format == "jsonl"):
-        return _parse_lines(chain([head], blocks), piece, paths)
-    return _parse_document(chain([head], blocks), piece)
+    if section.span or is_json_lines(head, named_so=section.file.format == "jsonl"):
+        return _parse_lines(chain([head], blocks), section, paths)
+    return _parse_document(chain([head], blocks), section)
 
 
-def field_names(piece: Piece, settings: Settings) -> list[str] | None:
+def field_names(section: FileSection, settings: ReadSettings) -> list[str] | None:
     """The keys of the first records. Any text fields that were asked for must be among them."""
     values: list[Any] = []
     fields, first_fault = TextFields(settings.text_fields), None
-    for parsed in _parse(piece, settings, []):
+    for parsed in _parse(section, settings, []):
         if parsed.values and not values:
             first_fault = _text(parsed.values[0], parsed.lines[0], fields, strings=False)
         values += parsed.values
@@ -193,13 +206,13 @@ def field_names(piece: Piece, settings: Settings) -> list[str] | None:
         return None
     if not records and isinstance(first_fault, Fault):
         raise LmprepError(
-            f"{piece.shown}, {first_fault.place}: {first_fault.detail}, and no JSON object "
+            f"{section.shown}, {first_fault.place}: {first_fault.detail}, and no JSON object "
             "follows; if it is not JSON, pass --format"
         )
     names = list(dict.fromkeys(key for record in records for key in record))
     # A lone field is checked by every record; one of several would go missing unnoticed.
     if len(fields.paths) > 1 and (lacking := fields.lacking(records)):
-        raise no_such_field(piece.shown, lacking[0], names)
+        raise no_such_field(section.shown, lacking[0], names)
     return names
 
 
@@ -221,16 +234,18 @@ def _plain_texts(values: list[Any], paths: list[str]) -> list[Value] | None:
     return texts if set(map(type, texts)) <= {str, type(None)} else None
 
 
-def read(piece: Piece, settings: Settings) -> Iterator[Records]:
-    fields, row = TextFields(settings.text_fields), piece.first_row
+def read(section: FileSection, settings: ReadSettings) -> Iterator[RawBatch]:
+    fields, row = TextFields(settings.text_fields), section.first_row
     strings = False  # whether the file is a list of bare texts
-    for values, lines, size in _parse(piece, settings, fields.paths):
+    only = [] if settings.kept_fields else fields.paths
+    for values, lines, size in _parse(section, settings, only):
+        columns = kept_columns(section, settings, values)
         if isinstance(values, list):
-            if row == 0 and values and not piece.span:
+            if row == 0 and values and not section.span:
                 strings = all(isinstance(value, str | None) for value in values) and any(values)
             values = _plain_texts(values, fields.paths) or [
                 _text(value, line, fields, strings=strings)
                 for value, line in zip(values, lines, strict=True)
             ]
-        yield Records(row, values, size)
+        yield RawBatch(row, values, size, columns)
         row += len(values)

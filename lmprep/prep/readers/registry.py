@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import closing
 
 from lmprep.errors import LmprepError
-from lmprep.prep.corpus import Format, Settings
-from lmprep.prep.readers import columnar, decoding, delimited, json_records, text
-from lmprep.prep.readers.base import InputFile, Piece, Records
-from lmprep.prep.readers.fields import detect_fields, listed
+from lmprep.prep.corpus import Format, ReadSettings
+from lmprep.prep.readers import columnar, decoding, delimited, json_records, plain_text
+from lmprep.prep.readers.base import FileSection, InputFile, RawBatch
+from lmprep.prep.readers.fields import detect_fields, quoted_names
 from lmprep.storage.streams import BLOCK_BYTES, Location, compression_of, read_blocks
 
 _READERS = {
@@ -17,21 +17,21 @@ _READERS = {
     "json": json_records,
     "csv": delimited,
     "tsv": delimited,
-    "text": text,
+    "text": plain_text,
 }
 
 
-def read_records(piece: Piece, settings: Settings) -> Iterator[Records]:
-    records: Iterator[Records] = _READERS[piece.file.format].read(piece, settings)
+def read_records(section: FileSection, settings: ReadSettings) -> Iterator[RawBatch]:
+    records: Iterator[RawBatch] = _READERS[section.file.format].read(section, settings)
     return records
 
 
-def choose_text_fields(files: list[InputFile], settings: Settings) -> list[str]:
+def choose_text_fields(files: list[InputFile], settings: ReadSettings) -> list[str]:
     """The fields asked for, or else those that the first file with records makes plain."""
     for file in files:
         if file.format == "text":
             continue
-        names = _READERS[file.format].field_names(Piece(file), settings)
+        names = _READERS[file.format].field_names(FileSection(file), settings)
         if names is None:
             continue
         if fields := settings.text_fields or detect_fields(names):
@@ -43,7 +43,7 @@ def choose_text_fields(files: list[InputFile], settings: Settings) -> list[str]:
             hint += ". If it has no header row, add one"
         raise LmprepError(
             f"cannot tell which field of {file.location.shown} holds the text; it has "
-            f"{listed(names)}. {hint}"
+            f"{quoted_names(names)}. {hint}"
         )
     return settings.text_fields
 
@@ -61,7 +61,7 @@ def sniff_format(location: Location) -> Format:
     return "jsonl" if first_line.startswith(b'{"') and is_object else "text"
 
 
-def can_split(file: InputFile, settings: Settings) -> bool:
+def can_split(file: InputFile, settings: ReadSettings) -> bool:
     """Whether ranges of the file's bytes can be read apart from each other."""
     if file.format == "parquet" and not file.location.is_local:
         # A plain web server may not serve ranges, and every task would then download it all.

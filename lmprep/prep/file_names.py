@@ -32,7 +32,7 @@ _BINARY = re.compile(
     "bmp|ico|tiff?|mp[34]|wav|flac|ogg|mov|avi|ttf|otf|woff2?|py[cod]|so|dll|dylib|exe|[ao]|class|"
     "bin|idx|pt|pth|ckpt|safetensors|onnx|np[yz]|pkl|pickle|h5|db|sqlite3?|orc|avro|crc|model"
 )
-_LITTER = re.compile(
+_LEFTOVER = re.compile(
     r"\..*|~\$.*|.*~|__macosx|__pycache__|_success|_temporary|_delta_log|_(common_)?metadata|"
     r"_(started|committed)_\d+|thumbs\.db|desktop\.ini|.*\.(tmp|bak|incomplete|crdownload)"
 )
@@ -47,13 +47,13 @@ _SPLIT_WORD = re.compile(
 )
 
 
-class Name(NamedTuple):
+class FileName(NamedTuple):
     stem: str
     extension: str  # in lower case, without the compression's
     compression: str | None
 
     @classmethod
-    def of(cls, path: str) -> "Name":
+    def of(cls, path: str) -> "FileName":
         name = path.rpartition("/")[2]
         stem, dot, extension = name.rpartition(".")
         if compression := COMPRESSIONS.get(extension.lower()) if dot else None:
@@ -69,19 +69,19 @@ class Name(NamedTuple):
         return _RECORD_FORMATS.get(self.extension, "text")
 
 
-def is_litter(name: str) -> bool:
+def is_leftover(name: str) -> bool:
     """Hidden files and folders, and what editors, systems and Spark leave behind."""
-    return bool(_LITTER.fullmatch(name.lower()))
+    return bool(_LEFTOVER.fullmatch(name.lower()))
 
 
 def describes_data(path: str) -> bool:
     """A read-me, a licence, `dataset_info.json` and the like."""
-    name = Name.of(path)
+    name = FileName.of(path)
     return name.format not in COLUMNAR and bool(_ABOUT.fullmatch(name.stem.lower()))
 
 
 def _is_source_tree(formats: Mapping[str, Format], sizes: Mapping[str, int]) -> bool:
-    code = [p for p, f in formats.items() if f == "text" and Name.of(p).extension not in PROSE]
+    code = [p for p, f in formats.items() if f == "text" and FileName.of(p).extension not in PROSE]
     records = [path for path, format in formats.items() if format != "text"]
     if any(formats[path] in (*COLUMNAR, "jsonl") for path in records):
         outnumbered = len(code) >= 10 * len(records)
@@ -102,21 +102,27 @@ def choose_files(
     content = {path: format for path, format in formats.items() if not describes_data(path)}
     has_records = any(format != "text" for format in content.values())
     if (has_records or beside_data) and not (has_records and _is_source_tree(content, sizes)):
-        return {p: f for p, f in content.items() if f != "text" or Name.of(p).extension in PROSE}
+        return {
+            p: f for p, f in content.items() if f != "text" or FileName.of(p).extension in PROSE
+        }
     if not content:
         return dict(formats)
     if not _is_source_tree(content, sizes):
-        markup = any(Name.of(path).extension in _MARKUP for path in content)
+        markup = any(FileName.of(path).extension in _MARKUP for path in content)
         texts = (path for path, format in formats.items() if format == "text")
         return {
-            p: "text" for p in texts if markup or not _READ_ME.fullmatch(Name.of(p).stem.lower())
+            p: "text"
+            for p in texts
+            if markup or not _READ_ME.fullmatch(FileName.of(p).stem.lower())
         }
     return {path: "text" for path, format in formats.items() if format not in (*COLUMNAR, "jsonl")}
 
 
 def find_splits(formats: Mapping[str, Format]) -> tuple[list[str], list[str]]:
     """Files named like a train split, and files named like a held-out split beside one."""
-    has_code = any(f == "text" and Name.of(p).extension not in PROSE for p, f in formats.items())
+    has_code = any(
+        f == "text" and FileName.of(p).extension not in PROSE for p, f in formats.items()
+    )
     by_place: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
     for path, format in formats.items():
         if format != "text" or not has_code:

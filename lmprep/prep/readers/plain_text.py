@@ -4,9 +4,16 @@ import re
 from collections.abc import Iterator
 from itertools import chain
 
-from lmprep.prep.corpus import Settings
+from lmprep.prep.corpus import ReadSettings
 from lmprep.prep.readers import decoding
-from lmprep.prep.readers.base import NOT_UTF8, CodePageError, Piece, Records, utf8_blocks
+from lmprep.prep.readers.base import (
+    NOT_UTF8,
+    CodePageError,
+    FileSection,
+    RawBatch,
+    kept_columns,
+    utf8_blocks,
+)
 from lmprep.prep.readers.fields import Fault, Value
 
 _END_OF_TEXT = "<|endoftext|>"
@@ -14,33 +21,34 @@ _BLANK_LINES = re.compile(rb"\n(?:[ \t]*\r?\n)+")
 _SPLIT_IT = "pass --text-mode line or --text-mode separator to make several of it"
 
 
-def read(piece: Piece, settings: Settings) -> Iterator[Records]:
+def read(section: FileSection, settings: ReadSettings) -> Iterator[RawBatch]:
     modes = {"file": _read_whole, "line": _read_lines, "separator": _read_separated}
-    return modes[settings.text_mode](piece, settings)
+    for records in modes[settings.text_mode](section, settings):
+        yield records._replace(columns=kept_columns(section, settings, records.values))  # all null
 
 
-def _read_whole(piece: Piece, settings: Settings) -> Iterator[Records]:
+def _read_whole(section: FileSection, settings: ReadSettings) -> Iterator[RawBatch]:
     blocks, size = [], 0
     try:
-        decoded = utf8_blocks(piece, settings)
+        decoded = utf8_blocks(section, settings)
     except CodePageError:
-        yield Records(0, [Fault("malformed", NOT_UTF8, "row 0")], 0)
+        yield RawBatch(0, [Fault("malformed", NOT_UTF8, "row 0")], 0)
         return
     for block in decoded:
         blocks.append(block)
         size += len(block)
         if size > decoding.MAX_DOCUMENT_BYTES:
-            raise decoding.too_large(piece.shown, _SPLIT_IT)
+            raise decoding.too_large(section.shown, _SPLIT_IT)
     text = b"".join(blocks)
     blocks.clear()
-    yield Records(0, [text], size)
+    yield RawBatch(0, [text], size)
 
 
-def _read_lines(piece: Piece, settings: Settings) -> Iterator[Records]:
-    row, blocks = piece.first_row, utf8_blocks(piece, settings, by_lines=True)
-    for lines in decoding.whole_lines(blocks, piece.shown, piece.first_line):
+def _read_lines(section: FileSection, settings: ReadSettings) -> Iterator[RawBatch]:
+    row, blocks = section.first_row, utf8_blocks(section, settings, by_lines=True)
+    for lines in decoding.whole_lines(blocks, section.shown, section.first_line):
         texts: list[Value] = [line.removesuffix(b"\n").removesuffix(b"\r") for line in lines]
-        yield Records(row, texts, sum(map(len, lines)))
+        yield RawBatch(row, texts, sum(map(len, lines)))
         row += len(lines)
 
 
@@ -51,9 +59,9 @@ def _separator(text: str | None, head: bytes) -> re.Pattern[bytes]:
     return re.compile(rb"\r?\n".join(map(re.escape, lines)))
 
 
-def _read_separated(piece: Piece, settings: Settings) -> Iterator[Records]:
+def _read_separated(section: FileSection, settings: ReadSettings) -> Iterator[RawBatch]:
     """The line ends next to a separator belong to it, not to the documents."""
-    blocks = utf8_blocks(piece, settings, by_lines=True)
+    blocks = utf8_blocks(section, settings, by_lines=True)
     head = next(blocks)
     separator = _separator(settings.separator, head)
     overlap = 2 * len(settings.separator or _END_OF_TEXT) * 4 + 4096
@@ -70,8 +78,8 @@ def _read_separated(piece: Piece, settings: Settings) -> Iterator[Records]:
             start = match.end()
         rest = rest[start:] if start else rest
         if len(rest) > decoding.MAX_DOCUMENT_BYTES:
-            raise decoding.too_large(f"{piece.shown}, row {row},", "check --separator")
+            raise decoding.too_large(f"{section.shown}, row {row},", "check --separator")
         if block is None and (last := rest.strip(b"\r\n")):
             texts.append(bytes(last))
-        yield Records(row, texts, start)
+        yield RawBatch(row, texts, start)
         row += len(texts)
