@@ -29,7 +29,7 @@ _FIRST_REASONS = ("null", "empty", *FAULTS, "too_short", "duplicate", "near_dupl
 WORK_FOLDER = ".lmprep-ingest"  # exists only while an ingest is unfinished
 
 
-class Document(TypedDict):
+class CorpusDocument(TypedDict):
     source: str
     split: Split
     file: str
@@ -191,14 +191,14 @@ def read_part(
         raise LmprepError(f"{path} is damaged ({error}); {fix}") from None
 
 
-def _documents(folder: Path, parts: Iterable[Part]) -> Iterator[Document]:
+def _documents(folder: Path, parts: Iterable[Part]) -> Iterator[CorpusDocument]:
     for part in parts:
         for batch in read_part(folder, part, ["file", "row", "text"]):
             for document in batch.to_pylist():
-                yield cast(Document, {"source": part.source, "split": part.split} | document)
+                yield cast(CorpusDocument, {"source": part.source, "split": part.split} | document)
 
 
-def _group_documents(folder: Path, group: Group, splits: Iterable[str]) -> Iterator[Document]:
+def _group_documents(folder: Path, group: Group, splits: Iterable[str]) -> Iterator[CorpusDocument]:
     place = {each.file: number for number, each in enumerate(group.inputs)}
     by_split = [_documents(folder, [p for p in group.parts if p.split == s]) for s in splits]
     yield from heapq.merge(*by_split, key=lambda found: (place[found["file"]], found["row"]))
@@ -206,7 +206,7 @@ def _group_documents(folder: Path, group: Group, splits: Iterable[str]) -> Itera
 
 def iter_documents(
     folder: StrPath, source: str | None = None, split: str | None = None
-) -> Iterator[Document]:
+) -> Iterator[CorpusDocument]:
     """Each document's source, split, file, row and text, in arrival order."""
     manifest = CorpusManifest.read(Path(folder))
     if source is not None and source not in manifest.sources:

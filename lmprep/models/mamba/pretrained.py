@@ -5,7 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from lmprep.errors import LmprepError, require
+from lmprep.errors import LmprepError
+from lmprep.storage.hub import download_file
 
 NORM_EPS = 1e-5
 
@@ -41,19 +42,7 @@ def find_file(pretrained: str, recipe_folder: Path, name: str) -> Path | None:
     missing = f"model.pretrained: {folder} is not a folder"
     if not _HUB_NAME.fullmatch(pretrained):
         raise LmprepError(f"{missing}; name one, relative to the recipe, or a Hub model")
-    try:
-        hub = require("huggingface_hub", extra="hf")
-    except LmprepError as error:
-        raise LmprepError(f"{missing}. To look on the Hub, {error}") from None
-    try:
-        return Path(hub.hf_hub_download(pretrained, name))
-    except hub.errors.EntryNotFoundError:  # also when offline and not in the cache
-        return None
-    except Exception as error:  # the types depend on the Hub client's HTTP library
-        reason = str(error).strip().partition("\n")[0]
-        raise LmprepError(
-            f"{missing}, and the Hugging Face Hub did not give it ({reason}); check the name"
-        ) from error
+    return download_file(pretrained, name, not_local=missing, fix="check the name")
 
 
 def read_json(path: Path) -> dict[str, Any]:
