@@ -3,11 +3,13 @@
 import json
 import os
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lmprep.errors import LmprepError, require
+from lmprep.errors import LmprepError
 from lmprep.storage.files import LOCK_NAME, StrPath
+from lmprep.storage.hub import download_file
 from lmprep.storage.manifests import MANIFEST_NAME
 from lmprep.tokenize.base import ByteTokenizer, Tokenizer
 from lmprep.tokenize.info import CONFIG_NAME, JSON_NAME, MODEL_NAME, TokenizerInfo
@@ -86,22 +88,9 @@ def _configured_tokens(path: Path) -> list[str | None]:
 
 def _download(name: str) -> Path:
     """The Hub model's tokenizer file, in the Hub cache, with its configuration beside it."""
-    try:
-        hub = require("huggingface_hub", extra="hf")
-    except LmprepError as error:
-        raise LmprepError(f"{name} is no file or folder. To look on the Hub, {error}") from None
-
-    def fetch(file: str) -> Path | None:
-        try:
-            return Path(hub.hf_hub_download(name, file))
-        except hub.errors.EntryNotFoundError:  # also when offline and not in the cache
-            return None
-        except Exception as error:  # the types depend on the Hub client's HTTP library
-            raise LmprepError(
-                f"{name} is no file or folder, and the Hugging Face Hub did not give it "
-                f"({str(error).strip().partition(chr(10))[0]}); name {_KINDS}"
-            ) from error
-
+    fetch = partial(
+        download_file, name, not_local=f"{name} is no file or folder", fix=f"name {_KINDS}"
+    )
     for file in _FILE_NAMES:
         if path := fetch(file):
             fetch(CONFIG_NAME)
