@@ -37,9 +37,11 @@ def _to_binary(bundle: _Bundle) -> tuple[pa.Array, dict[int, Fault]]:
     if isinstance(array := bundle[0][1].values, pa.Array):
         return array, {}
     values: list[Value] = list(chain.from_iterable(records.values for _, records in bundle))
+    # Arrow converts str to strings four times as fast as to bytes.
+    kind = pa.large_string() if isinstance(values[0], str) else pa.large_binary()
     try:
-        return pa.array(values, pa.large_binary()), {}
-    except (TypeError, UnicodeEncodeError):
+        return pa.array(values, kind).cast(pa.large_binary()), {}
+    except (TypeError, ValueError):
         faults = {n: value for n, value in enumerate(values) if isinstance(value, Fault)}
         plain = [
             None if n in faults else decoding.to_bytes(value) if isinstance(value, str) else value
