@@ -33,9 +33,9 @@ def download_file(repo: str, name: str, *, not_local: str, fix: str) -> Path | N
 
 def check_repo(repo: str) -> None:
     """Refuse a push that cannot work, before any time goes into the export."""
-    hub = require("huggingface_hub", "hf")
+    utils = require("huggingface_hub.utils", "hf")  # the package does not load it by itself
     try:
-        hub.utils.validate_repo_id(repo)
+        utils.validate_repo_id(repo)
     except ValueError:
         raise LmprepError(f"--push {repo!r} is no repository name; write it as USER/NAME") from None
 
