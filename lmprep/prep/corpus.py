@@ -149,14 +149,18 @@ class CorpusManifest(Manifest):
     groups: list[Group]  # in arrival order
 
     @classmethod
-    def read(cls, folder: Path, *, quiet: bool = False) -> Self:
+    def read(cls, folder: Path) -> Self:
         manifest = super().read(folder)
-        if not quiet and (folder / WORK_FOLDER).exists():
+        if (folder / WORK_FOLDER).exists():
             warn(
                 f"the latest `lmprep ingest` into {folder} is unfinished; "
                 "this is the corpus as it was before that"
             )
         return manifest
+
+    @classmethod
+    def read_to_update(cls, folder: Path, command: str) -> Self:
+        return super().read(folder)  # with no warning, as the unfinished work is about to be done
 
     @property
     def parts(self) -> list[Part]:

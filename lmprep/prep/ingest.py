@@ -1,13 +1,11 @@
 """`lmprep ingest`: files to a corpus."""
 
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TypedDict
 
 from lmprep.errors import LmprepError, listed
 from lmprep.prep.corpus import (
-    WORK_FOLDER,
     CorpusManifest,
     CorpusSource,
     Dedup,
@@ -21,15 +19,16 @@ from lmprep.prep.curation.exclusion import save_exclusions
 from lmprep.prep.file_names import COLUMNAR
 from lmprep.prep.groups.building import CorpusBuilder
 from lmprep.prep.groups.layout import Slot, lay_out
-from lmprep.prep.groups.parts import flush_names, remove_unlisted
+from lmprep.prep.groups.parts import flush_names, stray_files
 from lmprep.prep.groups.survey import identify
 from lmprep.prep.inputs import options
 from lmprep.prep.inputs.sources import FoundInputs, find_inputs
 from lmprep.prep.readers.base import InputFile
 from lmprep.prep.readers.registry import choose_text_fields
 from lmprep.progress import note, warn
-from lmprep.storage.files import StrPath, locked
+from lmprep.storage.files import StrPath
 from lmprep.storage.manifests import folder_kind
+from lmprep.storage.output_folder import OutputFolder, open_output
 from lmprep.units import parse_bytes
 from lmprep.workers import Engine, task_runner, usable_cores
 
@@ -76,7 +75,7 @@ def ingest(
     _check_values(arguments, val_fraction, min_chars, budget, text_mode, separator)
     folder = Path(out).absolute()
     if folder_kind(folder):
-        CorpusManifest.read(folder, quiet=True)  # refuses a folder of another kind, untouched
+        CorpusManifest.read_to_update(folder, "ingest")  # refuses another kind of folder at once
     found = find_inputs(arguments, options.as_list(val), options.as_list(exclude), folder, format)
     fields = options.text_fields_by_source(options.as_list(text_field), found.files)
     encodings = options.by_source("--encoding", options.as_list(encoding), found.files)
@@ -103,8 +102,8 @@ def ingest(
         for name, each in settings.items()
     }
     _list_passed_over(found.passed_over)
-    with locked(folder):
-        manifest = _update(folder, found, sources, workers, engine)
+    with open_output(folder, "ingest", CorpusManifest) as output:
+        manifest = _update(output, found, sources, workers, engine)
     binaries = [label for group in manifest.groups for label in group.binaries]
     _list_passed_over(binaries)
     _report(manifest)
@@ -132,19 +131,18 @@ def _check_values(
 
 
 def _update(
-    folder: Path,
+    output: OutputFolder[CorpusManifest],
     found: FoundInputs,
     sources: dict[str, CorpusSource],
     workers: int | None,
     engine: Engine,
 ) -> CorpusManifest:
     """The old manifest and its parts stay whole until the new one replaces it."""
-    empty = CorpusManifest(sources={}, groups=[])
-    old = CorpusManifest.read(folder, quiet=True) if folder_kind(folder) else empty
+    folder, old = output.folder, output.previous or CorpusManifest(sources={}, groups=[])
     exclude = None
     if found.excluded:
         encoding = next(filter(None, (each.settings.encoding for each in sources.values())), None)
-        exclude = save_exclusions(found.excluded, encoding, folder / WORK_FOLDER)
+        exclude = save_exclusions(found.excluded, encoding, output.work)
     sources = {
         name: _complete(source, _in_stored_order(found.files[name], old), old, name, exclude)
         for name, source in sources.items()
@@ -158,10 +156,7 @@ def _update(
     manifest = CorpusManifest(sources=dict(sorted(builder.sources.items())), groups=groups)
     _require_documents(manifest)
     flush_names(folder, manifest.parts)  # a damaged part may be remade under the same manifest
-    if manifest != old:
-        manifest.write(folder)
-    remove_unlisted(folder, manifest.parts, old.parts)
-    shutil.rmtree(folder / WORK_FOLDER, ignore_errors=True)
+    output.finish(manifest, stray_files(folder, manifest.parts))
     return manifest
 
 

@@ -1,6 +1,5 @@
 """Atomic writes, content hashes and folder locks."""
 
-import ctypes
 import errno
 import fcntl
 import json
@@ -20,7 +19,6 @@ StrPath = str | os.PathLike[str]
 
 STAGING_SUFFIX = ".lmprep-tmp"
 LOCK_NAME = ".lmprep-lock"
-_sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)  # only Linux has it
 
 
 def new_hash() -> xxhash.xxh3_128:
@@ -52,13 +50,6 @@ def flush(path: Path) -> None:
             raise
     finally:
         os.close(descriptor)
-
-
-def start_flush(descriptor: int) -> None:
-    """Have the disk begin on what is written so far, so that `flush` has little to wait for."""
-    if _sync_file_range:
-        whole_file, without_waiting = ctypes.c_int64(0), 2
-        _sync_file_range(descriptor, whole_file, whole_file, without_waiting)
 
 
 def _remove(path: Path) -> None:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -160,20 +160,11 @@ def flush_names(folder: Path, parts: Iterable[Part]) -> None:
         flush(holder)
 
 
-def remove_unlisted(folder: Path, keep: Iterable[Part], known: Iterable[Part]) -> None:
-    """Delete the parts that `keep` doesn't list: those `known`, and those of killed runs.
-
-    A file whose name holds the hash of its own contents can only be ours.
-    """
+def stray_files(folder: Path, keep: Iterable[Part]) -> Iterator[Path]:
+    """What killed runs left. A file whose name holds the hash of its contents can only be ours."""
     wanted = {folder / part.file.path for part in keep}
-    ours = {folder / part.file.path for part in known}
     for split in folder / "train", folder / "val":
-        for half_written in split.glob(f"*/.*{STAGING_SUFFIX}"):  # by a Ray worker that died
-            half_written.unlink(missing_ok=True)
+        yield from sorted(split.glob(f"*/.*{STAGING_SUFFIX}"))  # from a Ray worker that died
         for path in sorted(set(split.glob("*/*.parquet")) - wanted):
-            named = _PART_NAME.fullmatch(path.name)
-            if named and (path in ours or hash_file(path).startswith(named[1])):
-                path.unlink()
-                for emptied in path.parent, split:
-                    if not any(emptied.iterdir()):
-                        emptied.rmdir()
+            if (named := _PART_NAME.fullmatch(path.name)) and hash_file(path).startswith(named[1]):
+                yield path
