@@ -15,7 +15,6 @@ from lmprep.prep.corpus import (
     SourceCounts,
     TextMode,
 )
-from lmprep.prep.curation.exclusion import save_exclusions
 from lmprep.prep.file_names import COLUMNAR
 from lmprep.prep.groups.building import CorpusBuilder
 from lmprep.prep.groups.layout import Slot, lay_out
@@ -141,6 +140,8 @@ def _update(
     folder, old = output.folder, output.previous or CorpusManifest(sources={}, groups=[])
     exclude = None
     if found.excluded:
+        from lmprep.prep.curation.exclusion import save_exclusions  # loads numba
+
         encoding = next(filter(None, (each.settings.encoding for each in sources.values())), None)
         exclude = save_exclusions(found.excluded, encoding, output.work)
     sources = {

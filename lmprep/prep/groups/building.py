@@ -9,7 +9,6 @@ from typing import NamedTuple
 from lmprep.errors import LmprepError
 from lmprep.prep.cleaning import no_usable_record
 from lmprep.prep.corpus import WORK_FOLDER, CorpusSource, Counts, Group, read_part
-from lmprep.prep.curation.duplicates import find_duplicates
 from lmprep.prep.groups.layout import Slot
 from lmprep.prep.groups.parts import Destination, split_hashes
 from lmprep.prep.groups.survey import InputSurvey
@@ -161,6 +160,8 @@ class CorpusBuilder:
         new = [slot for slot in self._slots if slot.is_new]
         if not new:
             return
+        from lmprep.prep.curation.duplicates import find_duplicates  # loads numba
+
         work = self._out / WORK_FOLDER
         stored = [part for s in self._slots if not s.is_new for part in _group(s).parts]
         near = self.sources[new[0].source].settings.dedup == "near"

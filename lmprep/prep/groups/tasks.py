@@ -20,7 +20,6 @@ from lmprep.prep.corpus import (
     StoredInput,
     read_part,
 )
-from lmprep.prep.curation.exclusion import load_exclusions
 from lmprep.prep.groups.parts import Destination, write_parts
 from lmprep.prep.readers.base import FileSection
 from lmprep.storage.files import hash_json, write_receipt
@@ -99,6 +98,8 @@ class ReadTask:
         settings, first = self.source.settings, self.sections[0]
         rules = {}
         if settings.exclude and not first.file.held_out:
+            from lmprep.prep.curation.exclusion import load_exclusions  # loads numba
+
             rules["excluded"] = load_exclusions(work, settings.exclude)
         cleaner = Cleaner(
             self.sections,
