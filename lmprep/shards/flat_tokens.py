@@ -2,13 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from lmprep.shards.formats.token_files import TokenFileReader
-from lmprep.shards.manifest import TokenFile
 
 CHUNK_TOKENS = 1 << 22
 
@@ -33,11 +31,6 @@ class FlatTokens:
         numbers: dict[TokenFileReader, int] = {}
         self._files = np.array([numbers.setdefault(s.reader, len(numbers)) for s in spans])
         self._readers = list(numbers)
-
-    @staticmethod
-    def of_files(folder: Path, files: Sequence[TokenFile], dtype: str) -> "FlatTokens":
-        spans = [ReaderSpan(TokenFileReader(folder, file), 0, file.tokens) for file in files]
-        return FlatTokens(spans, dtype)
 
     def locate(self, start: int, stop: int) -> Iterator[ReaderSpan]:
         """The spans of files that hold tokens `start` up to `stop`."""

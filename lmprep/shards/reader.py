@@ -12,7 +12,7 @@ from lmprep.shards.flat_tokens import FlatTokens, ReaderSpan
 from lmprep.shards.formats.megatron import read_index
 from lmprep.shards.formats.origins import Origins
 from lmprep.shards.formats.token_files import TokenFileReader
-from lmprep.shards.identity import block_bounds, identity_of
+from lmprep.shards.identity import block_bounds, digest_of, identity_of
 from lmprep.shards.manifest import (
     RESTORE_SHARDS,
     SPLITS,
@@ -23,7 +23,6 @@ from lmprep.shards.manifest import (
     SplitName,
     id_dtype,
 )
-from lmprep.shards.scanning import digest_of
 from lmprep.storage.files import StrPath
 
 if TYPE_CHECKING:

@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 
 from lmprep.errors import LmprepError
+from lmprep.shards.identity import digest_of
 from lmprep.shards.manifest import SourceSegment
 from lmprep.shards.reader import Shards, TokenSequence
-from lmprep.shards.scanning import digest_of
 from lmprep.storage.files import StrPath
 from lmprep.storage.manifests import Manifest
 from lmprep.workers import task_runner

@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import hashlib
 import json
 import os
 import shutil
@@ -27,11 +28,8 @@ def new_hash() -> xxhash.xxh3_128:
 
 
 def hash_file(path: Path) -> str:
-    digest = new_hash()
     with path.open("rb", buffering=0) as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, new_hash).hexdigest()
 
 
 def hash_json(value: Any) -> str:

@@ -2,8 +2,8 @@
 
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,8 +25,7 @@ def index_blocks(lengths: np.ndarray, dtype: str) -> Iterator[bytes | memoryview
     yield np.arange(len(lengths) + 1, dtype="<i8").data
 
 
-@dataclass(frozen=True)
-class Index:
+class Index(NamedTuple):
     dtype: str
     document_bounds: np.ndarray  # in tokens: 0 first, the total last
 

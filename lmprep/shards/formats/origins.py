@@ -7,14 +7,10 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from lmprep.errors import LmprepError
-
-if TYPE_CHECKING:
-    import pyarrow as pa
 
 
 @dataclass(frozen=True)
@@ -25,11 +21,6 @@ class Origins:
 
     def __getitem__(self, documents: slice) -> "Origins":
         return Origins(self.names, self.files[documents], self.rows[documents])
-
-    @classmethod
-    def from_arrow(cls, files: "pa.Array", rows: "pa.Array") -> "Origins":
-        numbered = files.dictionary_encode()
-        return cls(numbered.dictionary.to_pylist(), numbered.indices.to_numpy(), rows.to_numpy())
 
     @classmethod
     def join(cls, pieces: list["Origins"]) -> "Origins":

@@ -1,7 +1,6 @@
 """Read ids from one token file: scattered windows through a map, long ranges directly."""
 
 import mmap
-import os
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -62,11 +61,8 @@ def _mapped(reader: TokenFileReader) -> np.ndarray:
     """Every stored id of a file. The map closes once the cache and all views have let go."""
     reader.check_size()
     file = reader.file
-    descriptor = os.open(reader.path, os.O_RDONLY)
-    try:
-        mapped = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
-    finally:
-        os.close(descriptor)
+    with reader.path.open("rb", buffering=0) as opened:
+        mapped = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
     mapped.madvise(mmap.MADV_RANDOM)  # or each cold window would read hundreds of KB around it
     repeats = file.tokens // file.stride if file.stride else 0
     return np.frombuffer(mapped, file.dtype, file.tokens + repeats, file.offset)

@@ -14,7 +14,7 @@ from lmprep.shards.flat_tokens import FlatTokens, ReaderSpan
 from lmprep.shards.formats.megatron import index_blocks
 from lmprep.shards.formats.origins import Origins
 from lmprep.shards.formats.token_files import TokenFileReader
-from lmprep.shards.identity import block_bounds
+from lmprep.shards.identity import block_bounds, check_ids, digest_of
 from lmprep.shards.interchange.converted_formats import count_rows, parquet_rows, pt_rows
 from lmprep.shards.interchange.finding import Found
 from lmprep.shards.interchange.in_place_formats import InPlaceFile
@@ -26,7 +26,6 @@ from lmprep.shards.manifest import (
     file_name,
     id_dtype,
 )
-from lmprep.shards.scanning import check_ids, digest_of
 from lmprep.shards.write.bin_shards import (
     DEFAULT_SHARD_TOKENS,
     MAX_SHARD_DOCUMENTS,

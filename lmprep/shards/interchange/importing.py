@@ -31,7 +31,7 @@ from lmprep.workers import task_runner
 
 _OPENERS: dict[str, Callable[[Path, str | None], InPlaceFile]] = {
     "memmap": in_place_formats.open_memmap,
-    "nanogpt": in_place_formats.open_nanogpt,
+    "nanogpt": lambda path, dtype: in_place_formats.open_raw(path, dtype or "uint16"),
     "raw": in_place_formats.open_raw,
     "npy": in_place_formats.open_npy,
     "megatron": in_place_formats.open_megatron,

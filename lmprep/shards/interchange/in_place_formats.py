@@ -73,10 +73,6 @@ def open_raw(path: Path, dtype: str | None) -> InPlaceFile:
     return file
 
 
-def open_nanogpt(path: Path, dtype: str | None) -> InPlaceFile:
-    return open_raw(path, dtype or "uint16")  # nanoGPT itself reads no other type
-
-
 def open_npy(path: Path, dtype: str | None) -> InPlaceFile:
     try:
         array = np.load(path, mmap_mode="r", allow_pickle=False)

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -38,30 +40,21 @@ class BinShard(Record):
     segment: SourceSegment
 
 
-class _Series:
-    """Hands out documents a shard at a time. `_next` is None when there are no more."""
-
-    def __init__(self, batches: Iterable[EncodedDocuments], shard_tokens: int) -> None:
-        self._batches = (batch for batch in batches if len(batch.lengths))
-        self._next = next(self._batches, None)
-        self._shard_tokens = shard_tokens
-
-    def __bool__(self) -> bool:
-        return self._next is not None
-
-    def one_shard(self) -> Iterator[EncodedDocuments]:
-        tokens = documents = 0
-        while self._next is not None:
-            ends = self._next.lengths.cumsum()
-            fitting = int(ends.searchsorted(self._shard_tokens - tokens, "right"))
+def _by_shard(
+    batches: Iterable[EncodedDocuments], shard_tokens: int
+) -> Iterator[tuple[int, EncodedDocuments]]:
+    """The batches, cut where a shard ends, each with the number of its shard."""
+    number = tokens = documents = 0
+    for rest in batches:
+        while len(rest.lengths):
+            fitting = int(rest.lengths.cumsum().searchsorted(shard_tokens - tokens, "right"))
             # A document over the limit gets a shard to itself.
-            count = min(max(fitting, not documents), MAX_SHARD_DOCUMENTS - documents)
-            if not count:
-                return
-            taken, rest = self._next.split(count)
-            yield taken
-            tokens, documents = tokens + len(taken.ids), documents + count
-            self._next = rest if len(rest.lengths) else next(self._batches, None)
+            if count := min(max(fitting, not documents), MAX_SHARD_DOCUMENTS - documents):
+                taken, rest = rest.split(count)
+                yield number, taken
+                tokens, documents = tokens + len(taken.ids), documents + count
+            else:
+                number, tokens, documents = number + 1, 0, 0
 
 
 def _write_shard(
@@ -102,9 +95,7 @@ def write_shards(
     made_from: str | None = None,
 ) -> list[BinShard]:
     """Write STEM-00000.bin and so on. The bytes do not depend on where batches end."""
-    series = _Series(batches, shard_tokens)
-    shards: list[BinShard] = []
-    while series:
-        name = f"{stem}-{len(shards):05}"
-        shards.append(_write_shard(folder, name, series.one_shard(), dtype, made_from))
-    return shards
+    return [
+        _write_shard(folder, f"{stem}-{number:05}", (batch for _, batch in its), dtype, made_from)
+        for number, its in groupby(_by_shard(batches, shard_tokens), itemgetter(0))
+    ]

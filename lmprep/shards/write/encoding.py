@@ -127,9 +127,9 @@ def _worker_tokenizer(folder: Path, info_json: str) -> Tokenizer:
 
 def _encode(tokenizer: Tokenizer, bos: bool, batch: pa.RecordBatch) -> EncodedDocuments:
     ids, lengths = tokenizer.encode_documents(batch.column("text"), bos=bos)
-    return EncodedDocuments(
-        ids, lengths, Origins.from_arrow(batch.column("file"), batch.column("row"))
-    )
+    files, rows = batch.column("file").dictionary_encode(), batch.column("row").to_numpy()
+    origins = Origins(files.dictionary.to_pylist(), files.indices.to_numpy(), rows)
+    return EncodedDocuments(ids, lengths, origins)
 
 
 def _documents(

@@ -5,7 +5,8 @@ segment's file holds the rows that end in it: it depends on nothing later, and o
 """
 
 from dataclasses import dataclass
-from itertools import accumulate, groupby
+from functools import partial
+from itertools import accumulate, groupby, takewhile
 from pathlib import Path
 
 import numpy as np
@@ -40,12 +41,9 @@ def finished_rows(
     if not previous or not stored:
         return nothing
     by_path = {file.path: file for file in previous.files}
-    intact: list[TokenFile] = []
-    for span in stored.spans:
-        if by_path[span.file].fault(folder):
-            break
-        intact.append(by_path[span.file])
-    readable = FlatTokens.of_files(folder, intact, intact[0].dtype if intact else "uint16")
+    intact = list(takewhile(lambda f: not f.fault(folder), (by_path[s.file] for s in stored.spans)))
+    spans = [ReaderSpan(TokenFileReader(folder, file), 0, file.tokens) for file in intact]
+    readable = FlatTokens(spans, intact[0].dtype if intact else "uint16")
 
     segments: list[SourceSegment] = []
     tasks = tokens = 0
@@ -67,18 +65,10 @@ def finished_rows(
     return FinishedRows(tasks, segments, files, readable.read(in_rows, tokens))
 
 
-@dataclass(frozen=True)
-class _RowsTask:
-    path: str
-    before: np.ndarray  # the tail of everything before this shard
-    shard: ReaderSpan
-    stride: int
-
-
-def _write(rows: _RowsTask) -> TokenFile:
-    reader, start, stop = rows.shard
-    ids = np.concatenate([rows.before, reader.read(start, stop)], dtype=reader.file.dtype)
-    return write_rows(reader.folder, rows.path, ids, rows.stride)
+def _write(task: tuple[str, np.ndarray, TokenFileReader], stride: int) -> TokenFile:
+    path, tail_before, shard = task
+    ids = np.concatenate([tail_before, shard.read(0, shard.file.tokens)], dtype=shard.file.dtype)
+    return write_rows(shard.folder, path, ids, stride)
 
 
 def write_pt_split(
@@ -91,15 +81,14 @@ def write_pt_split(
 ) -> tuple[list[TokenFile], FileRecord]:
     """The split's token files, the tail last, and its `shard_index.json`."""
     tail = start.tail
-    todo: list[_RowsTask] = []
+    todo: list[tuple[str, np.ndarray, TokenFileReader]] = []
     for shard in shards:
         reader, tokens = TokenFileReader(folder, shard.file), shard.file.tokens
         if in_rows := tokens_in_rows(len(tail) + tokens, stride):
-            path = rows_path(*name, len(start.files) + len(todo))
-            todo.append(_RowsTask(path, tail, ReaderSpan(reader, 0, tokens), stride))
+            todo.append((rows_path(*name, len(start.files) + len(todo)), tail, reader))
             tail = reader.read(in_rows - len(tail), tokens).copy()
         else:
             tail = np.concatenate([tail, reader.read(0, tokens)], dtype=shard.file.dtype)
-    files = [*start.files, *runner.map(_write, todo)]
+    files = [*start.files, *runner.map(partial(_write, stride=stride), todo)]
     tail_file, index = write_ending(folder, *name, files, tail, stride)
     return [*files, tail_file], index
