@@ -1,7 +1,7 @@
 """Writes, reads and prunes checkpoints. Tensors are whole, so any number of ranks loads them."""
 
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -76,9 +76,7 @@ def gather_tensors(learner: Learner) -> Files:
     return files
 
 
-def write_checkpoint(
-    path: Path, files: Files, describe: Callable[[list[FileRecord]], CheckpointManifest]
-) -> None:
+def write_checkpoint(path: Path, files: Files, manifest: CheckpointManifest) -> None:
     with staged(path) as aside:
         aside.mkdir()
         for name, tensors in files.items():
@@ -89,7 +87,7 @@ def write_checkpoint(
                     f"cannot write {path / name} ({error}); if the disk is full, free some space "
                     "and run the same command again: earlier checkpoints are kept"
                 ) from error
-        describe([FileRecord.of(aside, name) for name in files]).write(aside)
+        manifest.changed(files=[FileRecord.of(aside, name) for name in files]).write(aside)
         for name in files:  # safetensors makes its files private, whatever the umask
             shutil.copymode(aside / MANIFEST_NAME, aside / name)
 
@@ -120,12 +118,6 @@ def load_weights(model: LanguageModel, checkpoint: Path) -> None:
     if missing := [name for name in names.values() if name not in loaded]:
         raise misfit(f"they lack {missing[0]}")
     model.load_state_dict({name: loaded[stored] for name, stored in names.items()})
-
-
-def load_carry(checkpoint: Path, manifest: CheckpointManifest) -> list[Tensor]:
-    if all(file.path != CARRY_NAME for file in manifest.files):
-        return []
-    return [tensor for _, tensor in read_tensors(checkpoint / CARRY_NAME)]
 
 
 def load_model(

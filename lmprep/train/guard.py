@@ -1,6 +1,5 @@
 """Judges each step from numbers that all ranks share, so all reach one verdict."""
 
-import copy
 import math
 import statistics
 from dataclasses import dataclass
@@ -49,7 +48,7 @@ class Guard:
         self.rollbacks: list[dict[str, Any]] = []
 
     def restore(self, state: GuardState) -> None:
-        self.state = copy.deepcopy(state)
+        self.state = state
         self.state.lr_factor = min([state.lr_factor, *(r["lr_factor"] for r in self.rollbacks)])
 
     @property

@@ -5,9 +5,7 @@ from pathlib import Path
 
 import torch
 
-from lmprep.curriculum.accounting.run_folder import (
-    CheckpointManifest,
-)
+from lmprep.curriculum.accounting.run_folder import CheckpointManifest
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.curriculum.recipe.training_settings import OptimizerSettings
 from lmprep.progress import note, warn

@@ -19,7 +19,6 @@ from lmprep.curriculum.accounting.run_folder import (
 from lmprep.curriculum.stream import Batch, BatchStream
 from lmprep.errors import LmprepError
 from lmprep.progress import note, warn
-from lmprep.storage.manifests import FileRecord
 from lmprep.train import checkpoints, rewinding
 from lmprep.train.evaluation.held_out_loss import evaluate_model
 from lmprep.train.guard import Apply, Guard, Rollback, Skip
@@ -218,20 +217,18 @@ class Session:
         step, guard = self.progress.step, self.guard
         path, files = checkpoint_path(self.folder, step), checkpoints.gather_tensors(self.learner)
 
-        def describe(records: list[FileRecord]) -> CheckpointManifest:
-            return CheckpointManifest(
+        def write() -> None:
+            manifest = CheckpointManifest(
                 curriculum=self.curriculum.to_stored(path),
                 schedule=self.schedule,
                 progress=self.progress,
                 guard=guard.state,
                 optimizer=self.learner.optimizers.name,
                 held_out_loss=held_out_loss,
-                files=records,
+                files=[],
                 logs=logs.log_marks(self.folder),
             )
-
-        def write() -> None:
-            checkpoints.write_checkpoint(path, files, describe)
+            checkpoints.write_checkpoint(path, files, manifest)
             reach = guard.next_rollback_steps()
             back = None if reach is None else rewinding.last_good_step(step + 1, reach)
             checkpoints.prune(self.folder, self.recipe.checkpoint, back)
@@ -250,7 +247,9 @@ class Session:
             )
         stored = checkpoints.read_tensors(checkpoint / checkpoints.OPTIMIZER_NAME)
         learner.optimizers.load_state(stored if moments and same else ())
-        learner.carry.keep(checkpoints.load_carry(checkpoint, manifest))
+        carries = any(file.path == checkpoints.CARRY_NAME for file in manifest.files)
+        carry = checkpoints.read_tensors(checkpoint / checkpoints.CARRY_NAME) if carries else ()
+        learner.carry.keep([tensor for _, tensor in carry])
         self.guard.restore(manifest.guard)
         if not moments:
             self.guard.state.norms.clear()

@@ -126,14 +126,12 @@ def _continued(
     if (steps, recipe.schedule) != (parent.plan.steps, parent.recipe.schedule):
         schedule = continued_schedule(schedule, step, recipe.schedule, steps)
         _warn_of_low_rate(schedule, step)
-    changes = [str(change) for change in recipe_changes(parent.recipe, recipe)]
+    differences = recipe_changes(parent.recipe, recipe)
+    changes = [str(change) for change in differences]
     amended = curriculum.plan.segments != parent.plan.segments
     if amended and step:  # this also names the sources that came or went
         changes = list(dict.fromkeys(changes + curriculum.plan.amendments[-1].changes))
-    amended |= (recipe.optimizer, recipe.schedule) != (
-        parent.recipe.optimizer,
-        parent.recipe.schedule,
-    )
+    amended |= any(change.table in ("optimizer", "schedule") for change in differences)
     return replace(
         stored,
         curriculum=curriculum,

@@ -50,24 +50,26 @@ def train_model(
     source = None if from_checkpoint is None else Path(from_checkpoint)
     device = _device_choice(Path(recipe), overrides)
     overrides = [*overrides, f"train.device={value_text(device)}"]
-    with join_world(device) as world, _own_random_state(world), ExitStack() as stack:
+    with join_world(device) as world, ExitStack() as stack:
+        # The trainer seeds torch at every step; its caller's state is put back afterwards.
+        gpus = [world.device] if world.device.type == "cuda" else []
+        stack.enter_context(torch.random.fork_rng(devices=gpus))
         scratch = _scratch_folder(out, world, stack) if dry_run else None
         folder = Path(out or scratch or "")
         request = TrainRequest(Path(recipe), folder, overrides, amend, source, weights_only)
         if scratch:
             return _dry_run(request, scratch, world, stop_after)
-        return _train(request, world, stop_after)
-
-
-def _train(request: TrainRequest, world: World, stop_after: int | None) -> TrainResult:
-    with ExitStack() as stack:
-        out = request.out
-        # An existing run is locked before it is read. A new folder waits for a valid recipe.
-        held = world.on_leader(lambda: (out / LOCK_NAME).exists() and _lock(out, stack))
-        start = _plan_start(request, world)
-        if not held:
-            world.on_leader(lambda: _lock_unchanged(request, start, stack))
+        start = _lock_and_plan(request, world, stack)
         return _continue(request, start, world, stop_after, track=True)
+
+
+def _lock_and_plan(request: TrainRequest, world: World, stack: ExitStack) -> StartingPoint:
+    """An existing run is locked before it is read. A new folder waits for a valid recipe."""
+    held = world.on_leader(lambda: (request.out / LOCK_NAME).exists() and _lock(request.out, stack))
+    start = _plan_start(request, world)
+    if not held:
+        world.on_leader(lambda: _lock_unchanged(request, start, stack))
+    return start
 
 
 def _continue(
@@ -125,11 +127,6 @@ def _device_choice(recipe: Path, overrides: Sequence[str]) -> Any:
     table = read_table(recipe)
     apply_overrides(table, overrides)
     return inner_table(table, "train").get("device") or "auto"
-
-
-def _own_random_state(world: World) -> Any:
-    """The trainer seeds torch at every step; its caller's state is put back afterwards."""
-    return torch.random.fork_rng(devices=[world.device] if world.device.type == "cuda" else [])
 
 
 def _plan_start(request: TrainRequest, world: World) -> StartingPoint:

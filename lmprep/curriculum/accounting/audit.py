@@ -110,7 +110,7 @@ def _record_faults(run: StoredRun, totals: dict[int, tuple[str, int]]) -> Iterat
     if len({line["step"] for line in lines}) < len(lines):
         yield f"{run.folder / METRICS_NAME} holds a step twice"
     for line in lines:
-        if ("skipped" in line) != any(first <= line["step"] <= last for first, last in run.skipped):
+        if ("skipped" in line) != run.progress.skips(line["step"]):
             yield f"the log and the ledger disagree on whether step {line['step']:,} was skipped"
 
 

@@ -53,6 +53,9 @@ class Progress:
     data_digest: str = "0" * 16
     skipped: list[tuple[int, int]] = field(default_factory=list)  # first and last step, inclusive
 
+    def skips(self, step: int) -> bool:
+        return any(first <= step <= last for first, last in self.skipped)
+
 
 @dataclass
 class GuardState:

@@ -68,7 +68,7 @@ def trace_document(run: StrPath, file: str, row: int) -> DocumentTrace:
             steps.update(steps_that_drew(curriculum, source, start, stop, stored.step))
     else:
         note(f"row {row:,} of {file} {_why_absent(curriculum.shards_of(source), file, row)}")
-    skipped = sorted(s for s in steps if any(first <= s <= last for first, last in stored.skipped))
+    skipped = sorted(filter(stored.progress.skips, steps))
     return {"steps": sorted(steps), "skipped": skipped} if skipped else {"steps": sorted(steps)}
 
 
