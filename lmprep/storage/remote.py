@@ -83,7 +83,7 @@ def _connect(protocol: str, environment: tuple[tuple[str, str], ...]) -> Any:
 
 
 def _is_temporary(error: Exception) -> bool:
-    if (status := http_status(error)) is not None and status >= 400:
+    if status := http_status(error):
         return is_temporary_status(status)
     # Each library has its own classes for a broken connection, and may not be installed.
     kinds = " ".join(kind.__name__ for cause in causes(error) for kind in type(cause).__mro__)
@@ -93,7 +93,7 @@ def _is_temporary(error: Exception) -> bool:
 
 
 def _describe(url: str, error: Exception) -> str:
-    if (status := http_status(error)) is not None and status >= 400:
+    if status := http_status(error):
         return f"cannot read {redact(url)} (HTTP {status})"
     *_, root = causes(error)
     text = redact(f"{type(root).__name__}: {root}".splitlines()[0])

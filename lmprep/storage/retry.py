@@ -49,14 +49,14 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def http_status(error: BaseException) -> int | None:
-    """The HTTP status behind an error of aiohttp, botocore or huggingface_hub."""
+    """The failing HTTP status behind an error of aiohttp, botocore or huggingface_hub."""
     for cause in causes(error):
         response = getattr(cause, "response", None)
         if isinstance(response, dict):
             status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
         else:
             status = getattr(cause, "status", None) or getattr(response, "status_code", None)
-        if isinstance(status, int):
+        if isinstance(status, int) and status >= 400:
             return status
     return None
 

@@ -1,5 +1,6 @@
 """What all readers share: the file or range to read, and its contents as UTF-8."""
 
+import codecs
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
@@ -111,7 +112,7 @@ def utf8_blocks(
         head, bom_bytes = next(blocks, b""), 0 if section.span[0] else bom_bytes
     blocks = chain([head[bom_bytes:]], blocks)
     if encoding != "utf-8":
-        blocks = decoding.transcode(blocks, encoding)
+        blocks = map(decoding.to_bytes, codecs.iterdecode(blocks, encoding, decoding.MARK_BAD))
     if by_lines and not section.span and b"\n" not in head and b"\r" in head[:-1]:
         return (block.replace(b"\r\n", b"\n").replace(b"\r", b"\n") for block in blocks)
     return blocks

@@ -97,13 +97,6 @@ def code_page_line(head: bytes, *, spreadsheet: bool) -> int | None:
     return text.count("\n", 0, text.index(_MARK)) + 1
 
 
-def transcode(blocks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
-    decoder = codecs.getincrementaldecoder(encoding)(MARK_BAD)
-    for block in blocks:
-        yield to_bytes(decoder.decode(block))
-    yield to_bytes(decoder.decode(b"", final=True))
-
-
 def whole_lines(blocks: Iterable[bytes], shown: str, first_line: int = 1) -> Iterator[list[bytes]]:
     """Lists of lines, each with its LF. Nothing else ends a line."""
     unfinished: list[bytes] = []

@@ -72,15 +72,14 @@ def _find_header(head: str, section: FileSection, fields: list[str]) -> _Header 
             return all(_positions(header.names, field) for field in fields)
         return detect_fields(header.names) is not None
 
-    if matching := list(filter(has_text, headers)):
-        return min(matching, key=lambda header: (_filled(header.cells) < 2, header.lines))
+    headers = list(filter(has_text, headers)) or headers
     return min(headers, key=lambda h: (_filled(h.cells) < 2, h.lines), default=None)
 
 
 def _open(section: FileSection, settings: ReadSettings) -> tuple[str, Iterator[str]]:
     """The start of the file, and all its lines."""
     blocks = utf8_blocks(section, settings, by_lines=True)
-    head = next(blocks)
+    head = next(blocks, b"")
     lines = (
         line.decode(errors=decoding.MARK_BAD)
         for block in decoding.whole_lines(chain([head], blocks), section.shown)

@@ -185,7 +185,7 @@ def _parse_document(blocks: Iterator[bytes], section: FileSection) -> Iterator[_
 def _parse(section: FileSection, settings: ReadSettings, paths: list[str]) -> Iterator[_JsonBatch]:
     """Whole records; or, where that is quicker, only their texts at `paths`."""
     blocks = utf8_blocks(section, settings, by_lines=True)
-    head = next(blocks)
+    head = next(blocks, b"")
     if section.span or is_json_lines(head, named_so=section.file.format == "jsonl"):
         return _parse_lines(chain([head], blocks), section, paths)
     return _parse_document(chain([head], blocks), section)

@@ -62,7 +62,7 @@ def _separator(text: str | None, head: bytes) -> re.Pattern[bytes]:
 def _read_separated(section: FileSection, settings: ReadSettings) -> Iterator[RawBatch]:
     """The line ends next to a separator belong to it, not to the documents."""
     blocks = utf8_blocks(section, settings, by_lines=True)
-    head = next(blocks)
+    head = next(blocks, b"")
     separator = _separator(settings.separator, head)
     overlap = 2 * len(settings.separator or _END_OF_TEXT) * 4 + 4096
     row, rest = 0, bytearray()

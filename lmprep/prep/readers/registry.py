@@ -22,8 +22,7 @@ _READERS = {
 
 
 def read_records(section: FileSection, settings: ReadSettings) -> Iterator[RawBatch]:
-    records: Iterator[RawBatch] = _READERS[section.file.format].read(section, settings)
-    return records
+    return _READERS[section.file.format].read(section, settings)
 
 
 def choose_text_fields(files: list[InputFile], settings: ReadSettings) -> list[str]:
