@@ -30,6 +30,10 @@ def cell_text(value: object) -> str:
     return f"{value:,}" if type(value) is int else printable(str(value))
 
 
+def figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.4f}"
+
+
 def _lines(table: Table, escape: Callable[[str], str], joint: str) -> list[str]:
     cells = ([" ".join(cell_text(v).split()) for v in row] for row in [table.headers, *table.rows])
     return [joint.join(map(escape, row)) for row in cells]
@@ -40,7 +44,7 @@ def _escape_markdown(text: str) -> str:
 
 
 def _escape_latex(text: str) -> str:
-    return "".join(_LATEX.get(character, character) for character in text)
+    return text.translate(str.maketrans(_LATEX))
 
 
 def markdown(table: Table) -> str:

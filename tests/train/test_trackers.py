@@ -10,7 +10,6 @@ import pytest
 from lmprep.curriculum.accounting.run_folder import StoredRun
 from lmprep.errors import LmprepError
 from lmprep.train.monitor import trackers
-from lmprep.train.monitor.trackers import open_trackers
 from tests.train.helpers import losses, run_python, train, write_recipe
 
 # A resumed run, in a process of its own: the libraries read their settings when imported.
@@ -107,4 +106,4 @@ def test_a_tracker_that_breaks_midway_warns_once(tmp_path, capsys, monkeypatch):
 def test_a_missing_library_gives_the_install_command(tmp_path, monkeypatch, name):
     monkeypatch.setitem(sys.modules, name, None)
     with pytest.raises(LmprepError, match=rf"pip install \".\[{name}\]\""):
-        open_trackers([name], tmp_path, {})
+        train(write_recipe(tmp_path, log={"trackers": [name]}), tmp_path / "run")

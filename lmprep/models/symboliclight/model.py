@@ -1,7 +1,7 @@
 """SymbolicLight: spikes feed a decaying average, beside windowed attention on the dense stream."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 import torch
@@ -208,9 +208,7 @@ class SymbolicLight(LanguageModel):
         self, input_ids: Tensor, cache: SpikingCache | None = None
     ) -> tuple[Tensor, SpikingCache]:
         past = cache or SpikingCache(0, None, [{} for _ in self.blocks])
-        cache = SpikingCache(
-            past.position, past.membrane, [dict(memory) for memory in past.memories]
-        )
+        cache = replace(past, memories=[dict(memory) for memory in past.memories])
         x, _ = self._hidden(input_ids, cache)
         cache.position += input_ids.shape[1]
         return F.linear(*self.head(x[:, -1])), cache

@@ -1,21 +1,26 @@
 """The flags that several commands take."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
 PATH = click.Path(path_type=Path)
 
+
+def choice_option(flag: str, choices: list[str], help: str | None = None) -> Any:
+    """The first choice is the default."""
+    return click.option(
+        flag, type=click.Choice(choices), default=choices[0], show_default=True, help=help
+    )
+
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 workers_option = click.option(
     "--workers", type=click.IntRange(min=1), help="Tasks at once.  [default: the usable cores]"
 )
-engine_option = click.option(
-    "--engine",
-    type=click.Choice(["local", "ray"]),
-    default="local",
-    show_default=True,
-    help="Run on this machine, or on a Ray cluster with a shared file system.",
+engine_option = choice_option(
+    "--engine", ["local", "ray"], "Run here, or on a Ray cluster with a shared file system."
 )
 set_option = click.option(
     "--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a recipe key."

@@ -6,14 +6,14 @@ from typing import Any
 import click
 
 import lmprep
-from lmprep.tools.commands.flags import PATH, engine_option, json_option, workers_option
+from lmprep.tools.commands.flags import (
+    PATH,
+    choice_option,
+    engine_option,
+    json_option,
+    workers_option,
+)
 from lmprep.tools.commands.printing import print_json, print_next, print_table
-
-
-def _choice(flag: str, choices: list[str], help: str) -> Any:
-    return click.option(
-        flag, type=click.Choice(choices), default=choices[0], show_default=True, help=help
-    )
 
 
 def _unescape(context: click.Context, parameter: click.Parameter, text: str | None) -> str | None:
@@ -31,7 +31,9 @@ def _unescape(context: click.Context, parameter: click.Parameter, text: str | No
     metavar="[SOURCE=]FIELD",
     help="The field with the text; a,b joins two, a.b is nested.  [default: detected]",
 )
-@_choice("--text-mode", ["file", "line", "separator"], "What makes a document in a text file.")
+@choice_option(
+    "--text-mode", ["file", "line", "separator"], "What makes a document in a text file."
+)
 @click.option(
     "--separator",
     callback=_unescape,
@@ -53,14 +55,14 @@ def _unescape(context: click.Context, parameter: click.Parameter, text: str | No
     "--val-fraction", default=0.01, show_default=True, help="The share of documents held out."
 )
 @click.option("--min-chars", default=0, help="Drop documents with fewer characters.")
-@_choice("--dedup", ["none", "exact", "near"], "Drop later copies, across files and sources.")
+@choice_option("--dedup", ["none", "exact", "near"], "Drop later copies, across files and sources.")
 @click.option(
     "--exclude",
     multiple=True,
     type=click.Path(),
     help="Drop documents that share 13 words in a row with this evaluation set.",
 )
-@_choice("--on-error", ["fail", "skip"], "Stop at a bad record, or count and skip it.")
+@choice_option("--on-error", ["fail", "skip"], "Stop at a bad record, or count and skip it.")
 @click.option("--max-bytes", metavar="SIZE", help="The most text to take from each source: 2GB.")
 @workers_option
 @engine_option

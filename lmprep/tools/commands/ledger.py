@@ -9,7 +9,7 @@ from lmprep.curriculum.accounting.balance import ledger_of
 from lmprep.curriculum.accounting.run_folder import StoredRun
 from lmprep.curriculum.accounting.trace import DocumentTrace, StepTrace, trace_document, trace_step
 from lmprep.progress import note
-from lmprep.tools.commands.flags import PATH, json_option
+from lmprep.tools.commands.flags import PATH, choice_option, json_option
 from lmprep.tools.commands.printing import print_json, print_next, print_table
 from lmprep.tools.ledger_tables import ledger_tables, sources_table
 from lmprep.tools.tables import latex, markdown
@@ -18,12 +18,7 @@ from lmprep.tools.tables import latex, markdown
 @click.command("ledger")
 @click.argument("run", type=PATH)
 @click.option("--step", type=int, help="As it was after this step.  [default: the latest saved]")
-@click.option(
-    "--format",
-    type=click.Choice(["table", "markdown", "latex"]),
-    default="table",
-    show_default=True,
-)
+@choice_option("--format", ["table", "markdown", "latex"])
 @json_option
 def ledger_command(run: Path, step: int | None, format: str, as_json: bool) -> None:
     """Show what a run has seen of each source.

@@ -9,19 +9,13 @@ import click
 import lmprep
 from lmprep.curriculum.accounting.run_folder import SourceScore
 from lmprep.progress import printable
-from lmprep.tools.commands.flags import PATH, json_option
+from lmprep.tools.commands.flags import PATH, choice_option, json_option
 from lmprep.tools.commands.printing import print_json, print_next, print_table
 
 if TYPE_CHECKING:  # it loads torch
     from lmprep.train.evaluation.held_out_loss import Evaluation
 
-device_option = click.option(
-    "--device",
-    type=click.Choice(["auto", "cpu", "cuda"]),
-    default="auto",
-    show_default=True,
-    help="`auto` is CUDA if present.",
-)
+device_option = choice_option("--device", ["auto", "cpu", "cuda"], "`auto` is CUDA if present.")
 
 
 def print_scores(result: "Evaluation") -> None:

@@ -1,6 +1,7 @@
 """`lmprep init`, `lmprep plan` and `lmprep schema`."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -30,12 +31,7 @@ from lmprep.units import format_count, parse_count
 @click.option("--force", is_flag=True, help="Replace a different file of that name.")
 @json_option
 def init_command(
-    shards: tuple[Path, ...],
-    out: Path,
-    preset: str | None,
-    max_tokens: str | None,
-    force: bool,
-    as_json: bool,
+    shards: tuple[Path, ...], out: Path, max_tokens: str | None, as_json: bool, **options: Any
 ) -> None:
     """Write a commented recipe, sized to the data.
 
@@ -44,7 +40,7 @@ def init_command(
       lmprep init shards -o recipe.toml
     """
     limit = None if max_tokens is None else parse_count(max_tokens)
-    result = init_recipe(shards, out, preset=preset, max_tokens=limit, force=force)
+    result = init_recipe(shards, out, max_tokens=limit, **options)
     if as_json:
         print_json(result)
     else:

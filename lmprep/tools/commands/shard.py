@@ -7,7 +7,13 @@ import click
 
 import lmprep
 from lmprep.shards.manifest import ShardsSummary, SplitSummary
-from lmprep.tools.commands.flags import PATH, engine_option, json_option, workers_option
+from lmprep.tools.commands.flags import (
+    PATH,
+    choice_option,
+    engine_option,
+    json_option,
+    workers_option,
+)
 from lmprep.tools.commands.printing import print_json, print_next, print_table
 
 
@@ -39,13 +45,7 @@ def print_sources(result: ShardsSummary) -> None:
     "a Hugging Face Hub name, or `bytes`.",
 )
 @click.option("-o", "--out", required=True, type=PATH, help="The shards folder.")
-@click.option(
-    "--format",
-    type=click.Choice(["bin", "pt"]),
-    default="bin",
-    show_default=True,
-    help="Megatron .bin/.idx pairs, or 2-D tensors.",
-)
+@choice_option("--format", ["bin", "pt"], "Megatron .bin/.idx pairs, or 2-D tensors.")
 @click.option(
     "--seq-len", type=int, help="For pt: rows hold this many tokens + 1.  [default: 2048]"
 )

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 import lmprep
-from lmprep.tools.commands.flags import PATH, json_option
+from lmprep.tools.commands.flags import PATH, choice_option, json_option
 from lmprep.tools.commands.printing import print_json, print_next, print_table
 
 
@@ -14,9 +14,7 @@ from lmprep.tools.commands.printing import print_json, print_next, print_table
 @click.argument("corpus", type=PATH)
 @click.option("-o", "--out", type=PATH, required=True, help="The tokenizer folder to write.")
 @click.option("--vocab-size", metavar="N", help="Pieces in all.  [default: sized to the sample]")
-@click.option(
-    "--model-type", type=click.Choice(["bpe", "unigram"]), default="bpe", show_default=True
-)
+@choice_option("--model-type", ["bpe", "unigram"])
 @click.option(
     "--sample-bytes",
     metavar="SIZE",

@@ -55,17 +55,13 @@ def corpus_body(folder: Path) -> list[Html]:
         "text": format_bytes(sum(sizes.values())),
         "hash of its files' hashes": hash_json([part.file.hash for part in manifest.parts]),
     }
-    return [
-        facts(head),
-        section(
-            "Contents",
-            table(
-                Table(["source", "documents", "text", "held out", "held-out text"], rows, "Sizes")
-            ),
-            charts.lengths_chart(lengths, colours, "bytes", _SAMPLED),
-            table(rows_table(manifest.counts())),
-        ),
+    headers = ["source", "documents", "text", "held out", "held-out text"]
+    figures = [
+        table(Table(headers, rows, "Sizes")),
+        charts.lengths_chart(lengths, colours, "bytes", _SAMPLED),
+        table(rows_table(manifest.counts())),
     ]
+    return [facts(head), section("Contents", *figures)]
 
 
 def _token_lengths(sequence: TokenSequence) -> np.ndarray:

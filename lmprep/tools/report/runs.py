@@ -11,7 +11,7 @@ from lmprep.curriculum.planning.prepare import prepare
 from lmprep.tools.ledger_tables import ledger_tables
 from lmprep.tools.report import charts
 from lmprep.tools.report.markup import Html, facts, section, table
-from lmprep.tools.tables import Table
+from lmprep.tools.tables import Table, figure
 from lmprep.units import format_count
 
 _MARKED_EVENTS = {"resume": "resume", "amend": "amendment", "rollback": "rollback"}
@@ -47,18 +47,12 @@ def _data_sections(curriculum: Curriculum, ledger: Ledger) -> list[Html]:
         ["seed", str(plan.seed)],
         ["order version", plan.order_version],
     ]
+    hashes = Table(["source", "of its training tokens", "of its held-out tokens"], pins, "Hashes")
+    settings = Table(["setting", "value"], order, "Tokenizer and order")
     return [
         section("Data", *figures),
         section("Ledger", *map(table, ledger_tables(curriculum, ledger))),
-        section(
-            "Identity",
-            table(
-                Table(
-                    ["source", "of its training tokens", "of its held-out tokens"], pins, "Hashes"
-                )
-            ),
-            table(Table(["setting", "value"], order, "Tokenizer and order")),
-        ),
+        section("Identity", table(hashes), table(settings)),
     ]
 
 
@@ -70,10 +64,6 @@ def _timeline(run: StoredRun, ledger: Ledger) -> charts.Timeline:
     for first, _ in run.skipped:
         marks["skip"].add(first)
     return charts.Timeline(run.step, ledger["phases"], {k: sorted(v) for k, v in marks.items()})
-
-
-def _figure(value: float | None) -> str:
-    return "-" if value is None else f"{value:.4f}"
 
 
 def _loss_section(run: StoredRun, ledger: Ledger) -> Html:
@@ -93,7 +83,7 @@ def _loss_section(run: StoredRun, ledger: Ledger) -> Html:
         for name, by_step in held_out.items():
             first, last = by_step[min(by_step)], by_step[max(by_step)]
             values = first["loss"], last["loss"], last["bits_per_byte"]
-            rows.append([name, *map(_figure, values), max(by_step)])
+            rows.append([name, *map(figure, values), max(by_step)])
         headers = ["source", "first loss", "last loss", "bits per byte", "at step"]
         figures.append(table(Table(headers, rows, "Held-out results")))
     return section("Loss", *figures)

@@ -1,7 +1,7 @@
 """How a model is placed and run: precision, recomputation, compilation, DDP or FSDP2."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -104,14 +104,11 @@ class Parallel:
         dtype = DTYPES[self.precision]
         return torch.autocast(self.world.device.type, dtype, enabled=dtype != torch.float32)
 
-    @contextmanager
-    def micro_batch(self, last: bool) -> Iterator[None]:
+    def micro_batch(self, last: bool) -> AbstractContextManager[None]:
         """DDP shares gradients once a step. FSDP2 does so every time, so as to hold only shards."""
         if isinstance(self.forward, DistributedDataParallel) and not last:
-            with self.forward.no_sync():
-                yield
-        else:
-            yield
+            return self.forward.no_sync()
+        return nullcontext()
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

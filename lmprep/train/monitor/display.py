@@ -4,7 +4,12 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Column, Table
+from rich.text import Text
 
 from lmprep.curriculum.accounting.run_folder import HeldOutScores
 from lmprep.progress import note, printable
@@ -54,12 +59,7 @@ def _plain_line(status: Status) -> str:
     return "  ".join(filter(None, parts))
 
 
-def _panel(status: Status) -> Any:
-    from rich.console import Group
-    from rich.progress_bar import ProgressBar
-    from rich.table import Column, Table
-    from rich.text import Text
-
+def _panel(status: Status) -> Group:
     def text(words: str, style: str = "") -> Text:
         return Text(printable(words), style, no_wrap=True, overflow="ellipsis")
 
@@ -90,18 +90,11 @@ def _panel(status: Status) -> Any:
     )
 
 
-def is_live() -> bool:
-    return sys.stderr.isatty()
-
-
 @contextmanager
 def open_display() -> Iterator[Callable[[Status], None]]:
-    if not is_live():
+    if not sys.stderr.isatty():
         yield lambda status: note(_plain_line(status))
         return
-    from rich.console import Console
-    from rich.live import Live
-
     console = Console(stderr=True)
     with Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False) as live:
         yield lambda status: live.update(_panel(status), refresh=True)

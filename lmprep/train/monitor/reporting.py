@@ -1,10 +1,11 @@
 """Watches a run on rank 0: metrics, trackers, the display and warnings. It changes nothing."""
 
 import math
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,9 @@ from lmprep.curriculum.order.plan import PlanSegment
 from lmprep.progress import note, warn
 from lmprep.train.guard import Apply, Skip
 from lmprep.train.learner import Outcome
-from lmprep.train.monitor.display import SHOWN_SOURCES, Status, is_live, open_display
+from lmprep.train.monitor.display import SHOWN_SOURCES, Status, open_display
 from lmprep.train.monitor.logs import append_metrics
-from lmprep.train.monitor.trackers import Tracker, open_trackers
+from lmprep.train.monitor.trackers import Tracker
 
 REFRESH_SECONDS = 0.5
 
@@ -81,7 +82,7 @@ class Reporter:
         show: Callable[[Status], None],
     ) -> None:
         self.folder, self.plan = folder, curriculum.plan
-        self.trackers, self.show, self.live = trackers, show, is_live()
+        self.trackers, self.show, self.live = trackers, show, sys.stderr.isatty()
         self.warnings = _epoch_warnings(curriculum)
         self.held_out: HeldOutScores = {}
         self.session, self.logged, self.shown = StepSums(), StepSums(), StepSums()
@@ -189,8 +190,7 @@ class Reporter:
 def open_reporter(folder: Path, curriculum: Curriculum, track: bool) -> Iterator[Reporter]:
     recipe = curriculum.recipe
     with ExitStack() as stack:
-        names = recipe.log.trackers if track else []
-        trackers = open_trackers(names, folder, recipe.model_dump(mode="json"))
-        for tracker in trackers:
-            stack.callback(tracker.close)
+        names = dict.fromkeys(recipe.log.trackers if track else [])
+        config = recipe.model_dump(mode="json")
+        trackers = [stack.enter_context(closing(Tracker(name, folder, config))) for name in names]
         yield Reporter(folder, curriculum, trackers, stack.enter_context(open_display()))

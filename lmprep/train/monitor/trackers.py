@@ -2,12 +2,11 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from lmprep.errors import require
 from lmprep.progress import warn
 from lmprep.storage.files import write_atomic
 
@@ -103,10 +102,3 @@ class Tracker:
     def close(self) -> None:
         with self._contained("close"):
             self._close()
-
-
-def open_trackers(names: Sequence[str], run_folder: Path, config: dict[str, Any]) -> list[Tracker]:
-    """Only a library that is not installed is an error. `config` is the recipe, as plain data."""
-    for name in names:
-        require(name, extra=name)
-    return [Tracker(name, run_folder, config) for name in dict.fromkeys(names)]

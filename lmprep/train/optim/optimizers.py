@@ -37,11 +37,8 @@ def _rates(role: Role, settings: OptimizerSettings) -> dict[str, float]:
         "other": (settings.head_lr if settings.other_lr is None else settings.other_lr, 0.0),
     }[role]
     lr = settings.lr if lr is None else lr
-    return {
-        "lr": lr,
-        "peak_lr": lr,
-        "weight_decay": settings.weight_decay if decay is None else decay,
-    }
+    decay = settings.weight_decay if decay is None else decay
+    return {"lr": lr, "peak_lr": lr, "weight_decay": decay}
 
 
 def _groups(model: LanguageModel, settings: OptimizerSettings) -> list[dict[str, Any]]:
