@@ -5,12 +5,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from lmprep.errors import LmprepError
+from lmprep.errors import LmprepError, suggest
 from lmprep.prep.texts import text_buffers
 from lmprep.progress import note
 from lmprep.storage.files import hash_json, new_hash, write_atomic
@@ -21,6 +20,22 @@ from lmprep.tokenize.info import TokenizerInfo, TokenizerKind
 
 Ids = Sequence[int] | np.ndarray
 Encoded = tuple[np.ndarray, np.ndarray]  # flat ids, and each document's length
+
+
+def separator_id(token: str | None, ids: dict[str, int], special: list[str], name: str) -> int:
+    """The id of `token`, or else of the only special token, in the tokenizer called `name`."""
+    if token is None and len(special) != 1:
+        raise LmprepError(
+            f"cannot tell which token of {name} ends a document; name it with --eod. "
+            f"Its special tokens: {', '.join(special[:40]) or 'none'}"
+        )
+    token = special[0] if token is None else token
+    if token not in ids:
+        raise LmprepError(
+            f"the end-of-document token {token!r} is not in {name}; "
+            f"name one with --eod: {suggest(token, special)}"
+        )
+    return ids[token]
 
 
 class Tokenizer(ABC):
@@ -113,10 +128,8 @@ class LibraryTokenizer(Tokenizer):
         if compiled:
             return compiled.encode(texts, bos_id, eod_id)
         documents = self._encode_with_library(texts.to_pylist())
-        parts: list[Any] = [np.array([eod_id], self.dtype)] * (2 + bos) * len(documents)
-        parts[bos :: 2 + bos] = documents
-        if bos:
-            parts[::3] = [np.array([bos_id], self.dtype)] * len(documents)
+        start, end = np.array([bos_id] * bos, self.dtype), np.array([eod_id], self.dtype)
+        parts = [part for ids in documents for part in (start, ids, end)]
         lengths = np.fromiter(map(len, documents), np.int64, len(documents)) + 1 + bos
         return np.concatenate(parts, dtype=self.dtype, casting="unsafe"), lengths
 

@@ -32,10 +32,8 @@ def load_tokenizer(spec: StrPath, *, eod: str | None = None) -> Tokenizer:
         if eod is not None:
             raise LmprepError("the bytes tokenizer always ends a document with 256; drop --eod")
         return ByteTokenizer()
-    if path.is_dir():
-        return _from_file(_file_in(path), eod)
     if path.exists():
-        return _from_file(path, eod)
+        return _from_file(_file_in(path) if path.is_dir() else path, eod)
     inside_a_folder = "/" in name and path.parent.is_dir()
     if _HUB_NAME.fullmatch(name) and path.suffix not in (".json", ".model") and not inside_a_folder:
         return _from_file(_download(name), eod)
@@ -54,8 +52,7 @@ def open_saved(folder: StrPath, info: TokenizerInfo) -> Tokenizer:
 
 def _checked_file(folder: Path, info: TokenizerInfo) -> Path:
     (file,) = info.files
-    if fault := file.fault(folder):
-        raise LmprepError(f"{fault}; restore it from a copy, or make that folder again")
+    file.check(folder, "restore it from a copy, or make that folder again")
     return folder / file.path
 
 

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -70,10 +70,6 @@ def _draw(data: np.ndarray, bounds: np.ndarray, rate: float, random: np.random.P
     ]
 
 
-def _batches(folder: Path, part: Part) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    return (text_buffers(batch["text"]) for batch in read_part(folder, part, columns=["text"]))
-
-
 def draw_sample(folder: Path, parts: list[Part], budget: int) -> dict[str, list[str]]:
     """Passages of about `budget` bytes in all, by source; the same on every run."""
     by_source = defaultdict(list)
@@ -88,10 +84,11 @@ def draw_sample(folder: Path, parts: list[Part], budget: int) -> dict[str, list[
     with progress("Sampling", sum(held.values()), "bytes") as advance:
         for source, passages in sample.items():
             for part in chosen[source]:
-                for data, bounds in _batches(folder, part):
+                for batch in read_part(folder, part, columns=["text"]):
+                    data, bounds = text_buffers(batch["text"])
                     passages += _draw(data, bounds, shares[source] / held[source], randoms[source])
                     advance(len(data))
             if not passages:
-                data, bounds = next(_batches(folder, chosen[source][0]))
-                passages.append(_passage(data[: bounds[1]].data, 0))
+                batch = next(read_part(folder, chosen[source][0], columns=["text"]))
+                passages.append(_passage(memoryview(batch["text"][0].as_py().encode()), 0))
     return sample

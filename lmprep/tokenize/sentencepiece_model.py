@@ -10,8 +10,8 @@ from google.protobuf.message import DecodeError
 from sentencepiece import SentencePieceProcessor
 from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
-from lmprep.errors import LmprepError, suggest
-from lmprep.tokenize.base import Ids, LibraryTokenizer
+from lmprep.errors import LmprepError
+from lmprep.tokenize.base import Ids, LibraryTokenizer, separator_id
 from lmprep.tokenize.compiled.pieces import MAX_BYTES, Pieces
 from lmprep.tokenize.info import MODEL_NAME
 
@@ -100,16 +100,7 @@ class SentencePieceTokenizer(LibraryTokenizer):
             return int(self._library.eos_id())
         ids = {piece.piece: number for number, piece in enumerate(self.model.pieces)}
         special = [piece for piece, number in ids.items() if self._library.is_control(number)]
-        if token is None and len(special) == 1:
-            return ids[special[0]]
-        if token is None:
-            raise LmprepError(
-                f"{name} has no EOS; name the end-of-document token with --eod. "
-                f"Its special tokens: {', '.join(special) or 'none'}"
-            )
-        if token not in ids:
-            raise LmprepError(f"--eod {token!r} is not in {name}; {suggest(token, special)}")
-        return ids[token]
+        return separator_id(token, ids, special, name)
 
     @cached_property
     def _unprefixed(self) -> SentencePieceProcessor:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from lmprep.errors import LmprepError, suggest
-from lmprep.tokenize.base import Ids, LibraryTokenizer
+from lmprep.errors import LmprepError
+from lmprep.tokenize.base import Ids, LibraryTokenizer, separator_id
 from lmprep.tokenize.byte_level import byte_level_pieces
 from lmprep.tokenize.compiled.pieces import Pieces
 from lmprep.tokenize.info import JSON_NAME
@@ -105,7 +105,7 @@ class HuggingFaceTokenizer(LibraryTokenizer):
             "huggingface",
             {JSON_NAME: content},
             vocab_size=vocab_size,
-            eod_id=eod if isinstance(eod, int) else self._eod_id(eod, vocabulary, special),
+            eod_id=eod if isinstance(eod, int) else separator_id(eod, vocabulary, special, name),
             bos_id=vocabulary.get(bos) if isinstance(bos, str) else bos,
         )
         self._special = {
@@ -129,20 +129,6 @@ class HuggingFaceTokenizer(LibraryTokenizer):
     @cached_property
     def _library(self) -> _Library:
         return _Library(self._spec)
-
-    def _eod_id(self, token: str | None, vocabulary: dict[str, int], special: list[str]) -> int:
-        if token is None and len(special) != 1:
-            raise LmprepError(
-                f"cannot tell which token of {self._name} ends a document; name it with --eod. "
-                f"Its special tokens: {', '.join(special[:40]) or 'none'}"
-            )
-        token = special[0] if token is None else token
-        if token not in vocabulary:
-            raise LmprepError(
-                f"the end-of-document token {token!r} is not in {self._name}; "
-                f"name one with --eod: {suggest(token, special)}"
-            )
-        return vocabulary[token]
 
     def _encode_with_library(self, texts: list[str]) -> list[np.ndarray]:
         try:

@@ -85,10 +85,7 @@ def train_tokenizer(
         "model_type": settings.model_type,
         "vocab_size": manifest.tokenizer.vocab_size,
         "hash": manifest.tokenizer.hash,
-        "sources": {
-            name: {"sample_bytes": source.sample_bytes, "bytes_per_token": source.bytes_per_token}
-            for name, source in manifest.sources.items()
-        },
+        "sources": manifest.plain()["sources"],
     }
 
 
