@@ -19,7 +19,6 @@ import xxhash
 from lmprep.prep.corpus import WORK_FOLDER, Part, read_part
 from lmprep.prep.curation.ngrams import SIGNATURE_LENGTH, minhashes, ngram_hashes
 from lmprep.prep.texts import each_text
-from lmprep.progress import progress
 from lmprep.storage.files import hash_json, staged
 from lmprep.workers import Runner
 
@@ -202,15 +201,11 @@ def find_duplicates(
     outcome = hash_json([near, [key.name for key in keys]])
 
     keyings = [_KeyTask(*where, key, near) for where, key in zip(placed, keys, strict=True)]
-    with progress("hashing", sum(part.text_bytes for _, part in placed), "bytes") as advance:
-        for keying, _ in zip(keyings, runner.map(_KeyTask.run, keyings), strict=True):
-            advance(keying.part.text_bytes)
+    runner.map_with_progress(_KeyTask.run, keyings, "hashing", lambda task: task.part.text_bytes)
 
     exact = _matchings(keys, bounds, work / outcome, near=False)
     similar = _matchings(keys, bounds, work / outcome, near=True) if near else []
-    with progress("matching", len(exact + similar), "ranges") as advance:
-        for _ in runner.map(_MatchTask.run, exact + similar):
-            advance(1)
+    runner.map_with_progress(_MatchTask.run, exact + similar, "matching", lambda _: 1, "ranges")
 
     lists = [task.out for task in exact], [task.out for task in similar]
     cuts = pairwise(np.cumsum([len(stored), *map(len, new)]).tolist())

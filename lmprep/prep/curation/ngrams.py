@@ -8,11 +8,11 @@ import functools
 import re
 import unicodedata
 
-import numba
 import numpy as np
 import pyarrow as pa
 import xxhash
 
+from lmprep.prep.compiling import compiled
 from lmprep.prep.texts import text_buffers
 
 SIGNATURE_LENGTH = 120
@@ -36,14 +36,14 @@ def _letters() -> np.ndarray:
     return table
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def _mix(value: np.uint64) -> np.uint64:
     value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     value = (value ^ (value >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return value ^ (value >> np.uint64(31))
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def _hash_words(text: np.ndarray, letters: np.ndarray, words: np.ndarray) -> int:
     """Fill `words` from valid UTF-8, and say how many there are."""
     count, at, word = 0, 0, np.uint64(0)
@@ -71,7 +71,7 @@ def _hash_words(text: np.ndarray, letters: np.ndarray, words: np.ndarray) -> int
     return count
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def _hash_ngrams(
     data: np.ndarray, bounds: np.ndarray, letters: np.ndarray, n: int, short_too: bool
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -97,7 +97,7 @@ def ngram_hashes(texts: pa.Array, n: int, *, short_too: bool) -> tuple[np.ndarra
     return _hash_ngrams(view, bounds, _letters(), n, short_too)
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def _least(
     hashes: np.ndarray, starts: np.ndarray, factors: np.ndarray, masks: np.ndarray
 ) -> np.ndarray:

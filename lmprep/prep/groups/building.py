@@ -12,7 +12,7 @@ from lmprep.prep.corpus import WORK_FOLDER, CorpusSource, Counts, Group, read_pa
 from lmprep.prep.groups.layout import Slot
 from lmprep.prep.groups.parts import Destination, split_hashes
 from lmprep.prep.groups.survey import InputSurvey
-from lmprep.prep.groups.tasks import ReadTask, RewriteTask, destination_of, is_intact
+from lmprep.prep.groups.tasks import ReadTask, RewriteTask, is_intact
 from lmprep.progress import progress
 from lmprep.workers import Runner
 
@@ -92,7 +92,8 @@ class CorpusBuilder:
 
     def _destination(self, slot: Slot) -> Destination:
         source = self.sources[slot.source]
-        return destination_of(self._out, slot.source, source, slot.number, slot.files[0].held_out)
+        fraction = 1 if slot.files[0].held_out else source.settings.val_fraction
+        return Destination(self._out, slot.source, slot.number, fraction, source.pinned)
 
     def _read(self, requests: list[_ReadRequest], *, reuse: bool = True) -> None:
         # Large files first, so that the cores finish together. A file's ranges stay in order.

@@ -1,7 +1,6 @@
 """A quick pass over the inputs: hash them, and count the lines before each range of a large one."""
 
 import codecs
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -11,7 +10,6 @@ from lmprep.prep.groups.layout import Slot
 from lmprep.prep.readers.base import FileSection, InputFile
 from lmprep.prep.readers.decoding import whole_lines
 from lmprep.prep.readers.json_records import BLANK
-from lmprep.progress import progress
 from lmprep.storage.files import hash_json, new_hash
 from lmprep.storage.streams import BLOCK_BYTES, read_span
 from lmprep.workers import Runner
@@ -54,11 +52,10 @@ def identify(file: InputFile) -> str:
     return digest.hexdigest()
 
 
-def _scan(task: tuple[list[InputFile], tuple[int, int] | None]) -> list[_Scan]:
-    files, span = task
-    if span and files[0].location.is_local:
-        return [_scan_span(files[0], span)]
-    return [_Scan(identify(file)) for file in files]
+def _scan(slot: Slot) -> list[_Scan]:
+    if slot.span and slot.files[0].location.is_local:
+        return [_scan_span(slot.files[0], slot.span)]
+    return [_Scan(identify(file)) for file in slot.files]
 
 
 @dataclass
@@ -72,14 +69,12 @@ class InputSurvey:
     def cover(self, wanted: Iterable[Slot]) -> None:
         labels = {file.label for slot in wanted for file in slot.files} - self._scans.keys()
         slots = [slot for slot in self.slots if slot.files and slot.files[0].label in labels]
-        scans: dict[str, dict[tuple[int, int] | None, _Scan]] = defaultdict(dict)
-        results = self.runner.map(_scan, ((slot.files, slot.span) for slot in slots))
-        with progress("checking inputs", sum(s.input_bytes for s in slots), "bytes") as advance:
-            for slot, found in zip(slots, results, strict=True):
-                for file, scan in zip(slot.files, found, strict=True):
-                    scans[file.label][slot.span] = scan
-                advance(slot.input_bytes)
-        self._scans |= scans
+        scans = self.runner.map_with_progress(
+            _scan, slots, "checking inputs", lambda slot: slot.input_bytes
+        )
+        for slot, found in zip(slots, scans, strict=True):
+            for file, scan in zip(slot.files, found, strict=True):
+                self._scans.setdefault(file.label, {})[slot.span] = scan
 
     def inputs(self, slot: Slot) -> list[StoredInput]:
         return [

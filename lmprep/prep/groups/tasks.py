@@ -29,13 +29,6 @@ def is_intact(group: Group, folder: Path) -> bool:
     return not any(part.file.fault(folder) for part in group.parts)
 
 
-def destination_of(
-    out: Path, name: str, source: CorpusSource, number: int, held_out: bool
-) -> Destination:
-    fraction = 1 if held_out else source.settings.val_fraction
-    return Destination(out, name, number, fraction, source.pinned)
-
-
 def _read_receipt(path: Path, folder: Path) -> Group | None:
     try:
         group = Group.from_json(path.read_bytes())

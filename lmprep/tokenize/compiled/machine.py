@@ -1,7 +1,6 @@
 """How numba compiles the encoder, and operations on whole words."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from numba import extending, types
 from numba.core import cgutils
 from numba.cpython.unsafe import numbers
 
+from lmprep.prep.compiling import compiled
 from lmprep.storage.files import hash_file, hash_json
 
 MIX = -0x61C8864680B583EB  # 2**64 divided by the golden ratio: multiplying by it is a hash
@@ -34,16 +34,13 @@ _VERSION = hash_json([_SOURCES, numba.config.BOUNDSCHECK])[:12]  # type: ignore[
 
 
 def kernel(function: Callable[..., Any]) -> Any:
-    """`numba.njit(cache=True)`, for a function that Python calls.
+    """`compiled`, for a function that Python calls.
 
     numba's cache notices neither an edit to a callee in another file nor NUMBA_BOUNDSCHECK, so
     both go into the name under which the code is kept.
     """
     function.__qualname__ += f"_{_VERSION}"
-    compiled: Any = numba.njit(nogil=True, **_OPTIONS)(function)
-    with suppress(RuntimeError):  # no folder can be written, of which `ChunkEncoder` warns
-        compiled.enable_caching()
-    return compiled
+    return compiled(function, **_OPTIONS)
 
 
 @inlined
