@@ -103,7 +103,7 @@ def test_mixing_is_exact_at_any_size_and_can_be_inverted(sizes, where):
     draws = range(start, min(start + 40, total))
     found = list(zip(*(part.tolist() for part in mixer.assign(start, draws.stop)), strict=True))
     assert found == [reference_source(quotas, draw) for draw in draws]
-    assert [mixer.position(*pair) for pair in found] == list(draws)
+    assert [mixer.positions(source, [number])[0] for source, number in found] == list(draws)
     assert mixer.counts(total) == {source: n for source, n in quotas.items() if n}
     for source, count in mixer.counts(start).items():
         assert abs(count - Fraction(start * quotas[source], total)) < 2

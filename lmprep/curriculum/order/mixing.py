@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 
 @dataclass(frozen=True)
@@ -54,14 +55,11 @@ class Mixer:
             pending.append((right, first - gone_left, places[~goes_left]))
         return sources, numbers
 
-    def positions(self, source: int, numbers: np.ndarray) -> np.ndarray:
+    def positions(self, source: int, numbers: ArrayLike) -> np.ndarray:
         """The inverse of `assign`: which of the segment's draws these draws of `source` are."""
-        found = _positions(self._root, source, numbers.astype(object))
+        found = _positions(self._root, source, np.asarray(numbers).astype(object))
         assert found is not None, "the source has no quota"
         return found.astype(np.int64)
-
-    def position(self, source: int, number: int) -> int:
-        return int(self.positions(source, np.array([number]))[0])
 
 
 def _counts(node: _Node, draws: int) -> Iterator[tuple[int, int]]:

@@ -101,6 +101,9 @@ class Plan(Record):
         """A copy with other fields. `model_copy` would carry the cached properties over."""
         return Plan.model_validate({key: getattr(self, key) for key in Plan.model_fields} | fields)
 
+    def extended(self, segments: list[PlanSegment]) -> "Plan":
+        return self.changed(segments=self.segments + segments)
+
     def pin(self, source: str) -> Pin:
         return self.pins[self.source_numbers[source]]
 
@@ -155,7 +158,7 @@ class Plan(Record):
         for segment in self.segments:
             number = draw - segment.cursors.get(source, 0)
             if 0 <= number < segment.quotas.get(source, 0):
-                place = self.mixer(segment).position(self.source_numbers[source], number)
+                place = int(self.mixer(segment).positions(self.source_numbers[source], [number])[0])
                 step = segment.first_step + place // segment.batch_size * self.run_length
                 if step <= segment.last_step:
                     return step

@@ -8,9 +8,10 @@ from lmprep.curriculum.order.plan import Plan
 from lmprep.curriculum.recipe.checks import Draft
 from lmprep.curriculum.recipe.settings import BUDGET_KEYS, Recipe
 from lmprep.curriculum.recipe.tables import Table, inner_table, key_text, merged, value_text
+from lmprep.storage.records import Record
 
 # These decide what a window is and how it is shuffled, so the cursors mean nothing without them.
-_FIXED_DATA = ("seq_len", "packing", "val_tail", "min_tokens", "crop", "stream_windows")
+_FIXED_DATA = {"seq_len", "packing", "val_tail", "min_tokens", "crop", "stream_windows"}
 _CAP_KEYS = ("max_epochs", "on_exhausted", "max_oversample", "sources")
 
 START_AFRESH = "Restore it, or start a new run (--from CHECKPOINT --weights-only keeps the weights)"
@@ -34,10 +35,8 @@ def inherit(table: Table, parent: Curriculum) -> Table:
     if inner_table(table, "train").keys() & set(BUDGET_KEYS):
         old["train"] |= dict.fromkeys(BUDGET_KEYS)
     for name, kind in (("model", "family"), ("optimizer", "name")):
-        if (
-            str(inner_table(table, name).get(kind, old[name][kind])).lower()
-            != old[name][kind].lower()
-        ):
+        was = old[name][kind].lower()
+        if str(inner_table(table, name).get(kind, was)).lower() != was:
             del old[name]  # its other keys were chosen for the old kind
     if "crop" in inner_table(table, "data"):
         del old["data"]["crop"]
@@ -71,6 +70,11 @@ def _differences(old: Any, new: Any, where: tuple[str | int, ...]) -> Iterator[C
         yield Change(where, f"changed from {value_text(old)} to {value_text(new)}")
 
 
+def _table_changes(name: str, old: Record, new: Record, keys: set[str] | None) -> Iterator[Change]:
+    before, after = (table.model_dump(mode="json", include=keys) for table in (old, new))
+    return _differences(before, after, (name,))
+
+
 def recipe_changes(old: Recipe, new: Recipe) -> list[Change]:
     """Shard paths are left out."""
     before, after = (r.model_dump(mode="json", exclude={"data": {"shards"}}) for r in (old, new))
@@ -96,10 +100,7 @@ def fixed_faults(old: Recipe, draft: Draft) -> list[str]:
     """The changes that not even an amendment may make."""
     changes = list(_differences(old.seed, draft.seed, ("seed",)))
     if draft.data:
-        before, after = (
-            data.model_dump(include=set(_FIXED_DATA)) for data in (old.data, draft.data)
-        )
-        changes += _differences(before, after, ("data",))
+        changes += _table_changes("data", old.data, draft.data, _FIXED_DATA)
     return [f"{change}, which a run cannot do. {START_AFRESH}" for change in changes]
 
 
@@ -107,13 +108,8 @@ def model_faults(old: Recipe, draft: Draft) -> list[str]:
     if draft.model is None:
         return []
     keys = {"family"} if draft.model.family != old.model.family else None
-    before, after = (
-        model.model_dump(mode="json", include=keys) for model in (old.model, draft.model)
-    )
-    changes = _differences(before, after, ("model",))
-    return [
-        f"{change}, but a run keeps its model. Restore it, or start a new run" for change in changes
-    ]
+    changes = _table_changes("model", old.model, draft.model, keys)
+    return [f"{c}, but a run keeps its model. Restore it, or start a new run" for c in changes]
 
 
 def tokenizer_faults(old: Plan, vocab_size: int, tokenizer_hash: str | None) -> list[str]:

@@ -66,62 +66,58 @@ def prepare(
     window never change. Nothing is printed: see the result's `warnings`.
     """
     path = Path(recipe_path)
-    return prepare_table(read_table(path), path, overrides, Continuation(parent, at_step, amend))
+    return prepare_table(read_table(path), path, overrides, _Planning(parent, at_step, amend))
 
 
-@dataclass(frozen=True)
-class Continuation:
-    """What a recipe follows on from; by default, nothing."""
+@dataclass
+class _Planning:
+    """What a recipe follows on from, if anything, and what has been found so far."""
 
     parent: Curriculum | None = None
     step: int = 0
     amend: bool = False
-
-
-@dataclass
-class _Findings:
     faults: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     homes: dict[str, Shards] = field(default_factory=dict)
 
 
 def prepare_table(
-    table: Table, path: Path, overrides: Sequence[str] = (), start: Continuation | None = None
+    table: Table, path: Path, overrides: Sequence[str] = (), work: _Planning | None = None
 ) -> Curriculum:
     """`prepare`, for the tables of a recipe that would be at `path`."""
-    start, found = start or Continuation(), _Findings()
-    parent, file_keys = start.parent, amending.mixture_keys(table)
+    work = work or _Planning()
+    parent, file_keys = work.parent, amending.mixture_keys(table)
     apply_overrides(table, overrides)
     if parent:
         table = amending.inherit(table, parent)
-    draft = read_draft(table, path.parent, found.faults)
+    draft = read_draft(table, path.parent, work.faults)
     folders, faults = open_folders(draft.folders)
-    found.faults += [f"data.shards: {fault}" for fault in faults]
+    work.faults += [f"data.shards: {fault}" for fault in faults]
     folders = [] if faults else folders
-    planned = _plan(draft, folders, start, found) if folders else None
+    planned = _plan(draft, folders, work) if folders else None
     if draft.model and draft.data and folders:
-        found.faults += draft.model.faults(
+        work.faults += draft.model.faults(
             vocab_size=folders[0].vocab_size, seq_len=draft.data.seq_len
         )
     if parent:
-        found.faults += amending.model_faults(parent.recipe, draft)
-    recipe = _resolve(table, draft, planned, found.faults)
-    if parent and recipe and not start.amend:
+        work.faults += amending.model_faults(parent.recipe, draft)
+    recipe = _resolve(table, draft, planned, work.faults)
+    if parent and recipe and not work.amend:
         changes = amending.recipe_changes(parent.recipe, recipe)
         guarded = [change for change in changes if change.table in ("optimizer", "schedule")]
-        found.faults += [f"{change}. {amending.USE_AMEND}" for change in guarded]
-    if found.faults:
-        raise RecipeError(path, found.faults)
+        work.faults += [f"{change}. {amending.USE_AMEND}" for change in guarded]
+    if work.faults:
+        raise RecipeError(path, work.faults)
     assert recipe and planned
     curriculum = Curriculum(
         recipe,
         planned,
-        homes={name: found.homes[name].folder.resolve() for name in planned.sources},
+        homes={name: work.homes[name].folder.resolve() for name in planned.sources},
         recipe_folder=path.parent.resolve(),
         file_keys=file_keys,
-        opened=list(dict.fromkeys(found.homes.values())),
+        opened=list(dict.fromkeys(work.homes.values())),
     )
-    curriculum.warnings = found.warnings + _source_warnings(curriculum)
+    curriculum.warnings = work.warnings + _source_warnings(curriculum)
     if (warmup := recipe.schedule.warmup_steps) > planned.steps:
         curriculum.warnings.append(
             f"schedule.warmup_steps: the run ends at step {planned.steps:,}, so a warm-up of "
@@ -153,22 +149,20 @@ def _resolve(table: Table, draft: Draft, planned: Plan | None, faults: list[str]
     return Recipe.model_validate({"seed": draft.seed, **parts, **tables})
 
 
-def _plan(
-    draft: Draft, folders: list[Shards], start: Continuation, found: _Findings
-) -> Plan | None:
+def _plan(draft: Draft, folders: list[Shards], work: _Planning) -> Plan | None:
     offered = {name: shards for shards in folders for name in shards.sources}
-    known = {*offered, *(start.parent.plan.sources if start.parent else ())}
+    known = {*offered, *(work.parent.plan.sources if work.parent else ())}
     unknown = [mention for mention in draft.mentions if mention.source not in known]
-    found.faults += [f"{m.key}: unknown source; {suggest(m.source, known)}" for m in unknown]
-    found.homes.update(offered)
-    if start.parent:
-        fixed = amending.fixed_faults(start.parent.recipe, draft) + amending.tokenizer_faults(
-            start.parent.plan, folders[0].vocab_size, tokenizer_hash(folders)
+    work.faults += [f"{m.key}: unknown source; {suggest(m.source, known)}" for m in unknown]
+    work.homes.update(offered)
+    if work.parent:
+        fixed = amending.fixed_faults(work.parent.recipe, draft) + amending.tokenizer_faults(
+            work.parent.plan, folders[0].vocab_size, tokenizer_hash(folders)
         )
         if fixed:
-            found.faults += fixed
+            work.faults += fixed
             return None
-    if not draft.data or (pins := _pins(draft.data, offered, start, found)) is None:
+    if not draft.data or (pins := _pins(draft.data, offered, work)) is None:
         return None
     if not (draft.phases and draft.train):
         return None
@@ -176,9 +170,9 @@ def _plan(
     request = PlanRequest(blank, draft.data, draft.phases, draft.train, frozenset(offered))
     if any(mention.in_phase for mention in unknown):
         return None
-    if start.parent:
-        return _continued(request, draft, start, found)
-    return _extended(request, found)
+    if work.parent:
+        return _continued(request, draft, work)
+    return _extended(request, work)
 
 
 def _blank_plan(seed: int, data: DataSettings, folders: list[Shards], pins: list[Pin]) -> Plan:
@@ -198,27 +192,25 @@ def _blank_plan(seed: int, data: DataSettings, folders: list[Shards], pins: list
     )
 
 
-def _pins(
-    data: DataSettings, offered: dict[str, Shards], start: Continuation, found: _Findings
-) -> list[Pin] | None:
+def _pins(data: DataSettings, offered: dict[str, Shards], work: _Planning) -> list[Pin] | None:
     """The parent's sources, and then the others by name. None if one of them is faulty."""
-    parent, pins, faults = start.parent, [], []
+    parent, pins, faults = work.parent, [], []
     old = {pin.name: pin for pin in parent.plan.pins} if parent else {}
     # A source enters the plan when a phase weights it. Until then it may change or go.
     entered = {name for s in parent.plan.segments for name in s.quotas} if parent else set()
     for name in [*old, *sorted(offered.keys() - old.keys(), key=lambda name: name.encode())]:
         try:
             if parent and name in entered:
-                found.homes[name] = offered.get(name) or parent.shards_of(name)
-                found.warnings += _appended(found.homes[name], old[name])
+                work.homes[name] = offered.get(name) or parent.shards_of(name)
+                work.warnings += _appended(work.homes[name], old[name])
                 pins.append(old[name])
             elif name in offered:
-                since = old[name].since_step if name in old else start.step
+                since = old[name].since_step if name in old else work.step
                 pins.append(pin_source(offered[name], name, data, since))
         except LmprepError as error:
             needed = "" if name in offered else f"this run draws on the source {name!r}, but "
             faults.append(f"data.shards: {needed}{error}")
-    found.faults += faults
+    work.faults += faults
     return None if faults else pins
 
 
@@ -234,29 +226,25 @@ def _appended(shards: Shards, pin: Pin) -> list[str]:
     ]
 
 
-def _extended(request: PlanRequest, found: _Findings) -> Plan | None:
+def _extended(request: PlanRequest, work: _Planning) -> Plan | None:
     layout = lay_out(request)
     faults = layout.faults + shortage_faults(request, layout)
-    found.faults += faults
-    found.warnings += layout.warnings
-    return (
-        None if faults else request.done.changed(segments=request.done.segments + layout.segments)
-    )
+    work.faults += faults
+    work.warnings += layout.warnings
+    return None if faults else request.done.extended(layout.segments)
 
 
-def _continued(
-    request: PlanRequest, draft: Draft, start: Continuation, found: _Findings
-) -> Plan | None:
+def _continued(request: PlanRequest, draft: Draft, work: _Planning) -> Plan | None:
     """The parent's plan if the request comes to the same data, or else an amendment of it."""
-    assert start.parent
-    parent, old = start.parent, start.parent.plan
+    assert work.parent
+    parent, old = work.parent, work.parent.plan
     added = [name for name in request.done.sources if name not in old.sources]
-    if not start.amend:
+    if not work.amend:
         # Sources that turn up beside the run's own are no change to its recipe.
-        in_use = {found.homes[name] for name in old.sources if name in found.homes}
+        in_use = {work.homes[name] for name in old.sources if name in work.homes}
         named = {mention.source for mention in draft.mentions if mention.in_phase}
-        if idle := {name for name in added if found.homes[name] in in_use} - named:
-            found.warnings.append(
+        if idle := {name for name in added if work.homes[name] in in_use} - named:
+            work.warnings.append(
                 f"the shards have new sources, which are ignored: {', '.join(sorted(idle))}; "
                 "pass --amend to train on them"
             )
@@ -271,27 +259,27 @@ def _continued(
     whole = old.changed(pins=request.done.pins)
     if not changes or _same_data(request, whole):
         return old.changed(pins=[pin for pin in whole.pins if pin.name in old.sources])
-    if not start.amend:
-        found.faults += [f"{c}, which would alter the data. {amending.USE_AMEND}" for c in changes]
+    if not work.amend:
+        work.faults += [f"{c}, which would alter the data. {amending.USE_AMEND}" for c in changes]
         return None
-    if start.step % old.run_length:
-        found.faults.append(
+    if work.step % old.run_length:
+        work.faults.append(
             f"data.stream_windows: an amendment falls on a multiple of {old.run_length} steps, and "
-            f"the checkpoint is at step {start.step}; first train the unchanged recipe with "
-            f"--stop-after {start.step - start.step % old.run_length + old.run_length}"
+            f"the checkpoint is at step {work.step}; first train the unchanged recipe with "
+            f"--stop-after {work.step - work.step % old.run_length + old.run_length}"
         )
         return None
-    done = amending.cut(whole, start.step)
-    amendments = [*done.amendments, Amendment(step=start.step, changes=changes)]
-    done = done.changed(amendments=amendments if start.step else [])
-    return _extended(replace(request, done=done), found)
+    done = amending.cut(whole, work.step)
+    amendments = [*done.amendments, Amendment(step=work.step, changes=changes)]
+    done = done.changed(amendments=amendments if work.step else [])
+    return _extended(replace(request, done=done), work)
 
 
 def _same_data(request: PlanRequest, old: Plan) -> bool:
     """Whether the request, made when the plan last changed, would have given this plan."""
     done = amending.cut(old, old.amendments[-1].step if old.amendments else 0)
     layout = lay_out(replace(request, done=done))
-    new = done.changed(segments=done.segments + layout.segments)
+    new = done.extended(layout.segments)
     ignored: dict[str, Any] = {"segments": {"__all__": {"requested"}}, "pins": True}
     same = new.model_dump(exclude=ignored) == old.model_dump(exclude=ignored)
     return same and not layout.short

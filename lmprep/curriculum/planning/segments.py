@@ -244,21 +244,21 @@ def _quotas(
     phase = request.phases[number]
     weights = request.weights(phase)
     room = {name: max(request.caps[name] - cursors[name], 0) for name in weights}
-    limits = _oversample_limits(request, weights, draws)
+    limits = {}
+    if request.data.max_oversample:
+        tokens = {name: request.done.pin(name).available_tokens for name in weights}
+        per_token = exact(request.data.max_oversample) * draws / sum(tokens.values())
+        limits = {name: per_token * count for name, count in tokens.items()}
     asked = fill(draws, weights, limits)
     assert asked, "max_oversample is at least 1"
     shares = asked
     if request.data.on_exhausted == "rebalance":
-        limits = {
-            name: min(Fraction(room[name]), limits.get(name, Fraction(draws))) for name in room
-        }
+        limits = {n: min(Fraction(room[n]), limits.get(n, Fraction(draws))) for n in room}
         shares = fill(draws, weights, limits) or asked
     for name, share in shares.items():
         demand[name] += share
-        if (
-            int(demand[name]) > max(request.caps[name], request.cursors[name])
-            and share > room[name]
-        ):
+        allowed = max(request.caps[name], request.cursors[name])
+        if int(demand[name]) > allowed and share > room[name]:
             room[name] = draws  # more than rounding, so let the overdraft show
     quotas = apportion(shares, room)
     for name, quota in quotas.items():
@@ -274,13 +274,3 @@ def _quotas(
                 f"{draws:,} draws; raise the weight or the budget"
             )
     return quotas
-
-
-def _oversample_limits(
-    request: PlanRequest, weights: dict[str, Fraction], draws: int
-) -> dict[str, Fraction]:
-    if request.data.max_oversample is None:
-        return {}
-    tokens = {name: request.done.pin(name).available_tokens for name in weights}
-    per_token = exact(request.data.max_oversample) * draws / sum(tokens.values())
-    return {name: per_token * count for name, count in tokens.items()}

@@ -15,7 +15,7 @@ _MOST_WEIGHT_TRIALS = 10  # each lays the plan out again, which adds up over hun
 def shortage_faults(request: PlanRequest, layout: Layout) -> list[str]:
     if not layout.short:
         return []
-    plan = request.done.changed(segments=[*request.done.segments, *layout.segments])
+    plan = request.done.extended(layout.segments)
     needs, budget = plan.cursors_at(plan.steps), _fitting_budget(request, plan.steps)
     if request.data.on_exhausted == "rebalance":
         otherwise = ["add a source with room, as the others cannot take its share"]

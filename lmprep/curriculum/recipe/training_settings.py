@@ -34,10 +34,8 @@ class _TrainingTable(Record):
     @classmethod
     def _no_stray_boolean(cls, value: Any, info: ValidationInfo) -> Any:
         """pydantic would read `true` as the number 1."""
-        if (
-            isinstance(value, bool)
-            and cls.model_fields[str(info.field_name)].annotation is not bool
-        ):
+        wanted = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and wanted is not bool:
             raise ValueError("takes a value, not true or false")
         return value
 

@@ -80,7 +80,14 @@ def init_recipe(
     except RecipeError as error:
         lines = [f"the preset {preset or 'by size'} does not suit these shards:", *error.faults]
         raise LmprepError("\n  ".join(lines)) from None
-    _write(path, recipe_text(table, curriculum, chosen.summary).encode(), force)
+    content = recipe_text(table, curriculum, chosen.summary).encode()
+    if force or not path.exists():
+        write_atomic(path, content)
+    elif path.read_bytes() != content:
+        raise LmprepError(
+            f"{path} exists and differs from the recipe that would be written; "
+            "name another file, or pass --force to replace it"
+        )
     recipe, plan = curriculum.recipe, curriculum.plan
     return {
         "recipe": str(path),
@@ -91,16 +98,6 @@ def init_recipe(
         "batch_size": recipe.train.batch_size,
         "steps": plan.steps,
     }
-
-
-def _write(path: Path, content: bytes, force: bool) -> None:
-    if not path.exists() or force:
-        write_atomic(path, content)
-    elif path.read_bytes() != content:
-        raise LmprepError(
-            f"{path} exists and differs from the recipe that would be written; "
-            "name another file, or pass --force to replace it"
-        )
 
 
 def _by_size(folders: list[Shards], max_tokens: int | None) -> Preset:

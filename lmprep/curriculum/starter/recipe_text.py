@@ -64,10 +64,8 @@ def _entries(settings: BaseModel, name: str, given: Table) -> Iterator[str]:
         yield from _entry(settings, key, value)
     for key in _OFFERED[name]:
         if key not in given:
-            value = getattr(settings, key)
-            yield from _entry(
-                settings, key, _EXAMPLES[key] if value is None else value, active=False
-            )
+            shown = _EXAMPLES[key] if (value := getattr(settings, key)) is None else value
+            yield from _entry(settings, key, shown, active=False)
 
 
 def _phases(phases: list[Table], curriculum: Curriculum) -> Iterator[str]:

@@ -95,29 +95,23 @@ class DocumentPacking(Packing):
 
 
 class _DocumentRows:
-    """The documents between `bounds` that are long enough to be rows. Row w is `numbers[w]`."""
+    """The documents between `bounds` that are long enough to be rows."""
 
     def __init__(self, bounds: np.ndarray, seq_len: int, min_tokens: int) -> None:
         lengths = np.diff(bounds)
-        self.numbers = np.flatnonzero(lengths >= min_tokens)
-        self.starts, self.lengths = bounds[self.numbers], lengths[self.numbers]
+        kept = np.flatnonzero(lengths >= min_tokens)
+        self.starts, self.lengths = bounds[kept], lengths[kept]
         self.short_tokens = int(lengths.sum() - self.lengths.sum())
         self._seq_len = seq_len
+        self.available_tokens = int(self.targets(slice(None)).sum())
+        self.cropped_tokens = int(self.lengths.sum()) - self.available_tokens - len(self)
         self._totals: dict[int, list[int]] = {}
 
     def __len__(self) -> int:
-        return len(self.numbers)
+        return len(self.starts)
 
     def targets(self, rows: np.ndarray | slice) -> np.ndarray:
         return np.minimum(self.lengths[rows] - 1, self._seq_len)
-
-    @cached_property
-    def available_tokens(self) -> int:
-        return int(self.targets(slice(None)).sum())
-
-    @property
-    def cropped_tokens(self) -> int:
-        return int(self.lengths.sum()) - self.available_tokens - len(self)
 
     def drawn_targets(self, shuffles: Shuffles, source: int, draws: int) -> int:
         """The targets in a source's first `draws`.

@@ -2,11 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from lmprep.curriculum.recipe.settings import PackingName
-
-Tables = dict[str, Any]  # recipe keys, nested as in the file
+from lmprep.curriculum.recipe.tables import Table
 
 
 @dataclass(frozen=True)
@@ -24,12 +22,12 @@ class Preset:
     """`seq_len`, `batch_size` and `steps` are upper limits, which `init` lowers to fit the data."""
 
     summary: str
-    model: Tables
+    model: Table
     packing: PackingName
     seq_len: int
     batch_size: int
     steps: int
-    tables: Callable[[Sizing], Tables]  # every other key; it may lower `train.steps` further
+    tables: Callable[[Sizing], Table]  # every other key; it may lower `train.steps` further
 
 
 def warmup(wanted: int, steps: int) -> int:

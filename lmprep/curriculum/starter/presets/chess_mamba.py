@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from lmprep.curriculum.starter.presets.base import Preset, Sizing, Tables, warmup
+from lmprep.curriculum.recipe.tables import Table
+from lmprep.curriculum.starter.presets.base import Preset, Sizing, warmup
 
 MICRO_BATCH = 12
 ENOUGH_STEPS = 2000  # percentile clipping starts only after 100
@@ -15,7 +16,7 @@ def _whole_run(sizing: Sizing) -> tuple[int, int]:
     return batch_size, rows // batch_size
 
 
-def _stable(sizing: Sizing) -> Tables:
+def _stable(sizing: Sizing) -> Table:
     batch_size, with_anneal = _whole_run(sizing)
     steps = max(1, with_anneal * 7 // 8)  # the anneal needs a seventh as much again
     return {
@@ -34,7 +35,7 @@ def _stable(sizing: Sizing) -> Tables:
     }
 
 
-def _anneal(sizing: Sizing) -> Tables:
+def _anneal(sizing: Sizing) -> Table:
     tables = _stable(sizing)
     tables["train"]["steps"] = _whole_run(sizing)[1]
     tables["optimizer"] |= {"weight_decay": 0.01, "betas": [0.9, 0.926], "inherit_state": False}

@@ -2,12 +2,13 @@
 
 import math
 
-from lmprep.curriculum.starter.presets.base import Preset, Sizing, Tables, warmup
+from lmprep.curriculum.recipe.tables import Table
+from lmprep.curriculum.starter.presets.base import Preset, Sizing, warmup
 from lmprep.curriculum.starter.presets.chess_mamba import CHESS_MAMBA, CHESS_MAMBA_ANNEAL
 from lmprep.curriculum.starter.presets.symboliclight import SYMBOLICLIGHT
 
 
-def _neon(sizing: Sizing) -> Tables:
+def _neon(sizing: Sizing) -> Table:
     return {
         "optimizer": {
             "name": "muon",
@@ -25,7 +26,7 @@ def _neon(sizing: Sizing) -> Tables:
     }
 
 
-def _low_memory(sizing: Sizing) -> Tables:
+def _low_memory(sizing: Sizing) -> Table:
     return {
         "train": {"micro_batch_size": 1, "activation_checkpointing": True},
         "optimizer": {"name": "adafactor", "lr": 3e-4, "weight_decay": 0.01},
@@ -47,7 +48,7 @@ def _stream_windows(sizing: Sizing) -> int:
     return 1
 
 
-def _trident(sizing: Sizing) -> Tables:
+def _trident(sizing: Sizing) -> Table:
     length = _stream_windows(sizing)
     streams = sum(count // length for count in sizing.windows.values())
     steps = min(sizing.steps // length, streams // sizing.batch_size) * length

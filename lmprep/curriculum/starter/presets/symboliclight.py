@@ -2,7 +2,8 @@
 
 import re
 
-from lmprep.curriculum.starter.presets.base import Preset, Sizing, Tables, warmup
+from lmprep.curriculum.recipe.tables import Table
+from lmprep.curriculum.starter.presets.base import Preset, Sizing, warmup
 
 PHASES = (("foundation", 0.2), ("transition", 0.65), ("specialisation", 1.0))
 MAX_OVERSAMPLE = 5
@@ -55,10 +56,10 @@ def _steps(sizing: Sizing, mixtures: list[dict[str, float]]) -> int:
     return min(sizing.steps, max(20, int(rows / sizing.batch_size)))
 
 
-def _tables(sizing: Sizing) -> Tables:
+def _tables(sizing: Sizing) -> Table:
     mixtures = _mixtures(sizing.windows)
     steps = _steps(sizing, mixtures) if mixtures else sizing.steps
-    phases: list[Tables] = [
+    phases: list[Table] = [
         {"name": name, "until": until, "weights": mixtures[number] if mixtures else "natural"}
         for number, (name, until) in enumerate(PHASES)
     ]
