@@ -46,6 +46,11 @@ def pytest_runtest_setup(item):
             pytest.skip("needs a CUDA device")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def receipts_outside_the_home_folder(tmp_path_factory):
+    os.environ["LMPREP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(scope="session")
 def command():
     """Run `lmprep ARGS...` in this process. It must succeed, or with `fails=True` fail cleanly."""

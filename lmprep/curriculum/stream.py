@@ -11,7 +11,8 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from lmprep.curriculum.accounting.ledger import Ledger, ledger_at
-from lmprep.curriculum.accounting.run_folder import StoredRun
+from lmprep.curriculum.accounting.run_folder import ShardPaths, StoredRun
+from lmprep.curriculum.accounting.run_recipe import shards_override
 from lmprep.curriculum.order.addresses import Addresses, addresses, step_ranges, step_rows
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.curriculum.order.rows import RowTokens, read_rows
@@ -145,20 +146,21 @@ def open_stream(
     start_step: int = 0,
     *,
     overrides: Sequence[str] = (),
+    shards: ShardPaths = (),
 ) -> BatchStream:
     """The batches of a recipe, or of a run folder's stored plan, for your own training loop.
 
     Each batch is this rank's rows of one step; the ranks in order make the whole step. To resume,
     on any number of ranks, pass the steps already done as `start_step`: there is no other state.
-    `overrides` are "KEY=VALUE" strings, as for `--set`.
+    `overrides` are "KEY=VALUE" strings, as for `--set`. `shards` says where they are now.
     """
     if not Path(recipe).is_dir():
-        curriculum = prepare(recipe, overrides)
+        curriculum = prepare(recipe, [*overrides, *shards_override(shards)])
     elif overrides:
         raise LmprepError(f"{recipe} is a run, whose plan is fixed; pass overrides with a recipe")
     else:
-        curriculum = StoredRun(recipe).curriculum
-    curriculum.check_sizes()
+        curriculum = StoredRun(recipe, shards).curriculum
+    curriculum.check_tokens()
     for message in curriculum.warnings if rank == 0 else ():
         warn(message)
     return BatchStream(curriculum, rank, world_size, start_step)

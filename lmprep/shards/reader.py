@@ -153,6 +153,7 @@ class TokenSequence(FlatTokens):
         """The bounds of a segment's documents, or of its blocks if it has no index."""
         if not segment.index:
             return block_bounds(segment.tokens)
+        segment.index.check(self.folder, RESTORE_SHARDS)
         path = self.folder / segment.index.path
         bounds = read_index(path).document_bounds
         if (len(bounds) - 1, bounds[-1]) != (segment.documents, segment.tokens):
@@ -165,6 +166,7 @@ class TokenSequence(FlatTokens):
                 f"source {self.source!r} in {self.folder} has no origins, as it was imported from "
                 "a format without them; shards made by `lmprep shard` have origins"
             )
+        segment.origins.check(self.folder, RESTORE_SHARDS)
         return Origins.read(self.folder / segment.origins.path, segment.documents or 0)
 
 

@@ -11,10 +11,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from lmprep.curriculum.accounting.run_folder import (
+    MODEL_NAME,
     CheckpointManifest,
-    RunManifest,
+    ShardPaths,
+    StoredRun,
     checkpoint_step,
-    find_checkpoint,
     list_checkpoints,
 )
 from lmprep.curriculum.order.curriculum import Curriculum
@@ -22,12 +23,13 @@ from lmprep.curriculum.recipe.training_settings import CheckpointSettings
 from lmprep.errors import LmprepError
 from lmprep.models.base import LanguageModel
 from lmprep.models.building import build_model
+from lmprep.shards.manifest import TOKENIZER_FOLDER
 from lmprep.storage.files import STAGING_SUFFIX, StrPath, staged
 from lmprep.storage.manifests import MANIFEST_NAME, FileRecord
+from lmprep.tokenize.base import Tokenizer
 from lmprep.train.devices.parallel import placed_like, whole
 from lmprep.train.learner import Learner
 
-MODEL_NAME = "model.safetensors"
 OPTIMIZER_NAME = "optimizer.safetensors"
 CARRY_NAME = "carry.safetensors"  # only for a model that carries state from step to step
 
@@ -76,7 +78,9 @@ def gather_tensors(learner: Learner) -> Files:
     return files
 
 
-def write_checkpoint(path: Path, files: Files, manifest: CheckpointManifest) -> None:
+def write_checkpoint(
+    path: Path, files: Files, tokenizer: Tokenizer | None, manifest: CheckpointManifest
+) -> None:
     with staged(path) as aside:
         aside.mkdir()
         for name, tensors in files.items():
@@ -87,7 +91,10 @@ def write_checkpoint(path: Path, files: Files, manifest: CheckpointManifest) -> 
                     f"cannot write {path / name} ({error}); if the disk is full, free some space "
                     "and run the same command again: earlier checkpoints are kept"
                 ) from error
-        manifest.changed(files=[FileRecord.of(aside, name) for name in files]).write(aside)
+        manifest.changed(
+            files=[FileRecord.of(aside, name) for name in files],
+            tokenizer=tokenizer.save(aside / TOKENIZER_FOLDER) if tokenizer else None,
+        ).write(aside)
         for name in files:  # safetensors makes its files private, whatever the umask
             shutil.copymode(aside / MANIFEST_NAME, aside / name)
 
@@ -120,26 +127,34 @@ def load_weights(model: LanguageModel, checkpoint: Path) -> None:
     model.load_state_dict({name: loaded[stored] for name, stored in names.items()})
 
 
-def load_model(
-    run_or_checkpoint: StrPath, device: torch.device
-) -> tuple[LanguageModel, Curriculum, int]:
-    """The model in evaluation mode, its curriculum, and the steps behind its weights."""
-    folder = Path(run_or_checkpoint)
-    checkpoint = find_checkpoint(folder)
-    manifest = CheckpointManifest.read(checkpoint)
-    # A run's own manifest is the newer word on where its shards are.
-    stored = manifest if checkpoint == folder else RunManifest.read(folder)
-    curriculum = Curriculum.from_stored(stored.curriculum, folder)
+def stored_model(checkpoint: Path, curriculum: Curriculum) -> LanguageModel:
+    """In evaluation mode, from a checkpoint whose weights have been hashed."""
     with torch.random.fork_rng(devices=[]):
         model = new_model(curriculum)
     load_weights(model, checkpoint)
-    return model.to(device).eval(), curriculum, manifest.progress.step
+    return model.eval()
+
+
+def load_model(
+    run_or_checkpoint: StrPath, device: torch.device, shards: ShardPaths = ()
+) -> tuple[LanguageModel, Curriculum, int]:
+    """The model in evaluation mode, its curriculum, and the steps behind its weights."""
+    run = StoredRun(run_or_checkpoint, shards)
+    return stored_model(run.require("weights"), run.curriculum).to(device), run.curriculum, run.step
 
 
 def remove_checkpoint(path: Path) -> None:
-    """One that holds a file of the user's gives up only its own files, and its name."""
+    """One that holds a file of the user's gives up only its own files, and its name.
+
+    A link goes, and what it points to stays: the user put that elsewhere.
+    """
+    if path.is_symlink():
+        path.unlink()
+        return
     own = {MANIFEST_NAME, MODEL_NAME, OPTIMIZER_NAME, CARRY_NAME}
-    if all(file.name in own for file in path.iterdir()):
+    with suppress(LmprepError):
+        own.update(file.path for file in CheckpointManifest.read(path).stored_files())
+    if all(str(found.relative_to(path)) in own | {TOKENIZER_FOLDER} for found in path.rglob("*")):
         shutil.rmtree(path.rename(path.with_name(f".{path.name}{STAGING_SUFFIX}")))
         return
     rest = set_aside(path, "pruned")
@@ -150,7 +165,7 @@ def remove_checkpoint(path: Path) -> None:
 def set_aside(path: Path, label: str) -> Path:
     """Rename a checkpoint so that the run no longer sees it."""
     aside = path.with_name(f"{label}-{path.name}")
-    while aside.exists():
+    while aside.exists() or aside.is_symlink():
         aside = aside.with_name(f"{aside.name}-again")
     return path.rename(aside)
 

@@ -1,7 +1,6 @@
 """Builds the model and its optimizers for a starting point, and says what they are."""
 
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 
@@ -46,13 +45,13 @@ def _optimizer_settings(start: StartingPoint, parallel: Parallel) -> OptimizerSe
 
 
 def build_learner(
-    start: StartingPoint, recipe_folder: Path, world: World, stop_requested: Callable[[], bool]
+    start: StartingPoint, world: World, stop_requested: Callable[[], bool]
 ) -> Learner:
     recipe = start.curriculum.recipe
     seed_torch(world.device, recipe.seed, "weights")
     model = checkpoints.new_model(start.curriculum)
     if start.checkpoint is None:
-        model.load_pretrained(recipe_folder)
+        model.load_pretrained(start.curriculum.recipe_folder)
     elif start.kind == "weights":
         checkpoints.load_weights(model, start.checkpoint)
     model.z_loss = recipe.guard.z_loss
@@ -61,9 +60,13 @@ def build_learner(
     return Learner(parallel, optimizers, start.curriculum, stop_requested)
 
 
+def device_name(world: World) -> str:
+    return torch.cuda.get_device_name() if world.device.type == "cuda" else "cpu"
+
+
 def describe(learner: Learner, curriculum: Curriculum) -> None:
     recipe, world = curriculum.recipe, learner.world
-    device = torch.cuda.get_device_name() if world.device.type == "cuda" else "cpu"
+    device = device_name(world)
     ranks = f"{world.size} x {device} ({recipe.train.parallel})" if world.size > 1 else device
     note(
         f"{recipe.model.family}, {parameter_count(learner.model):,} parameters; "

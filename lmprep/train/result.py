@@ -4,12 +4,7 @@ from pathlib import Path
 from typing import TypedDict
 
 from lmprep.curriculum.accounting.ledger import Ledger, ledger_at
-from lmprep.curriculum.accounting.run_folder import (
-    CheckpointManifest,
-    HeldOutScores,
-    StoredRun,
-    checkpoint_path,
-)
+from lmprep.curriculum.accounting.run_folder import HeldOutScores, StoredRun, checkpoint_path
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.errors import LmprepError
 from lmprep.progress import warn
@@ -33,8 +28,9 @@ def read_result(
     out: Path, curriculum: Curriculum, step: int, signal_name: str | None
 ) -> TrainResult:
     steps, checkpoint = curriculum.plan.steps, checkpoint_path(out, step)
-    progress = CheckpointManifest.read(checkpoint).progress
-    held_out = {at: found for at, found in StoredRun(out).evaluations().items() if at <= step}
+    run = StoredRun(checkpoint)
+    progress = run.progress
+    held_out = {at: found for at, found in run.evaluations().items() if at <= step}
     last = max(held_out) if len(held_out) > 1 else None
     after = {} if last is None else held_out[last]
     skipped = sum(stop - first + 1 for first, stop in progress.skipped)

@@ -6,27 +6,26 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
+
+import lmprep
 from lmprep.curriculum.accounting.run_folder import (
-    EVENTS_NAME,
     CheckpointManifest,
     HeldOutScores,
     Progress,
-    RunManifest,
-    checkpoint_path,
     checkpoint_step,
-    read_log,
 )
 from lmprep.curriculum.stream import Batch, BatchStream
 from lmprep.errors import LmprepError
 from lmprep.progress import note, warn
-from lmprep.train import checkpoints, rewinding
+from lmprep.train import checkpoints
 from lmprep.train.evaluation.held_out_loss import evaluate_model
 from lmprep.train.guard import Apply, Guard, Rollback, Skip
 from lmprep.train.learner import Learner, Outcome, seed_torch
-from lmprep.train.learner_setup import parameter_count
-from lmprep.train.monitor import logs
+from lmprep.train.learner_setup import device_name, parameter_count
 from lmprep.train.monitor.reporting import Reporter
 from lmprep.train.optim.schedules import scale_at
+from lmprep.train.run_writer import RunWriter, last_good_step
 from lmprep.train.starting import StartingPoint
 
 
@@ -46,6 +45,7 @@ class Session:
         self.recipe, self.plan = self.curriculum.recipe, self.curriculum.plan
         self.last_step = last_step  # the end of the plan, or `--stop-after`
         self.progress = Progress()
+        self.writer = RunWriter(folder, start)
         self.reporter: Reporter | None = None
         self.signalled = False
         self._batches: Iterator[Batch] | None = None
@@ -53,7 +53,7 @@ class Session:
         fp16 = learner.parallel.precision == "fp16"
         self.guard = Guard(self.recipe.guard, vocab_size=self.plan.vocab_size, scales_loss=fp16)
         if start.kind == "resume":
-            events = self.world.on_leader(lambda: read_log(folder / EVENTS_NAME))
+            events = self.world.on_leader(self.writer.logs.events)
             self.guard.rollbacks = [event for event in events if event.get("event") == "rollback"]
         if start.checkpoint and start.kind != "weights":
             moments = start.kind == "resume" or self.recipe.optimizer.inherit_state
@@ -65,21 +65,21 @@ class Session:
 
     def event(self, name: str, step: int, **details: Any) -> None:
         record = {"event": name, "step": step, **details}
-        self.world.on_leader(lambda: logs.append_event(self.folder, record))
+        self.world.on_leader(lambda: self.writer.logs.append_event(record))
 
     # ---- Beginning and end
 
     def begin(self) -> None:
         """Measure and save the first weights, so that there is always a checkpoint to return to."""
         start = self.start
-        self.world.on_leader(self._write_manifest)
+        self.world.on_leader(self.writer.write_manifest)
         held_out = self.evaluate()
-        self.world.on_leader(lambda: logs.rewind_logs(self.folder, start.step))
+        self.world.on_leader(lambda: self.writer.logs.rewind([]))
         details = {"from": start.started_from, "weights_only": start.kind == "weights"}
         self.event(
             "start",
             start.step,
-            ranks=self.world.size,
+            **self._machine(),
             optimizer=self.learner.optimizers.name,
             parameters=parameter_count(self.learner.model),
             **(details if start.checkpoint else {}),
@@ -93,19 +93,17 @@ class Session:
 
     def resume(self) -> None:
         """Forget what came after the checkpoint, and record what has changed."""
-        start = self.start
-        self.world.on_leader(lambda: rewinding.rewind_for_resume(self.folder, start.step))
-        self.event("resume", start.step, ranks=self.world.size, changes=start.changes)
+        start, checkpoint = self.start, self.start.checkpoint
+        assert checkpoint
+        self.world.on_leader(lambda: self.writer.rewind_for_resume(checkpoint))
+        self.event("resume", start.step, **self._machine(), changes=start.changes)
         if start.amended:
             self.event("amend", start.step, changes=start.changes)
-        self.world.on_leader(self._write_manifest)
+        self.world.on_leader(self.writer.write_manifest)
 
-    def _write_manifest(self) -> None:
-        RunManifest(
-            curriculum=self.curriculum.to_stored(self.folder),
-            schedule=self.schedule,
-            started_from=self.start.started_from,
-        ).write(self.folder)
+    def _machine(self) -> dict[str, Any]:
+        versions = {"lmprep": lmprep.__version__, "torch": str(torch.__version__)}
+        return {"versions": versions, "device": device_name(self.world), "ranks": self.world.size}
 
     def end(self, reason: str) -> None:
         """Record why this session ends, and have its last checkpoint cover that line too."""
@@ -114,12 +112,7 @@ class Session:
             self.event("finish", step)
         else:
             self.event("stop", step, reason=reason)
-
-        def mark_logs() -> None:
-            path, marks = checkpoint_path(self.folder, step), logs.log_marks(self.folder)
-            CheckpointManifest.read(path).changed(logs=marks).write(path)
-
-        self.world.on_leader(mark_logs)
+        self.world.on_leader(lambda: self.writer.mark_logs(step))
 
     # ---- One step
 
@@ -215,22 +208,19 @@ class Session:
 
     def save(self, held_out_loss: float | None = None) -> None:
         step, guard = self.progress.step, self.guard
-        path, files = checkpoint_path(self.folder, step), checkpoints.gather_tensors(self.learner)
+        tensors = checkpoints.gather_tensors(self.learner)
 
         def write() -> None:
-            manifest = CheckpointManifest(
-                curriculum=self.curriculum.to_stored(path),
-                schedule=self.schedule,
+            self.writer.save(
+                step,
+                tensors,
                 progress=self.progress,
                 guard=guard.state,
                 optimizer=self.learner.optimizers.name,
                 held_out_loss=held_out_loss,
-                files=[],
-                logs=logs.log_marks(self.folder),
             )
-            checkpoints.write_checkpoint(path, files, manifest)
             reach = guard.next_rollback_steps()
-            back = None if reach is None else rewinding.last_good_step(step + 1, reach)
+            back = None if reach is None else last_good_step(step + 1, reach)
             checkpoints.prune(self.folder, self.recipe.checkpoint, back)
 
         self.world.on_leader(write)
@@ -269,7 +259,7 @@ class Session:
                 "lower optimizer.lr"
             )
         checkpoint = self.world.on_leader(
-            lambda: rewinding.good_checkpoint(self.folder, step, verdict.skip_steps)
+            lambda: self.writer.good_checkpoint(step, verdict.skip_steps)
         )
         to_step = checkpoint_step(checkpoint)
         first = max(step - verdict.skip_steps, to_step) + 1
@@ -280,7 +270,7 @@ class Session:
         }
         self.event("rollback", step, reason=verdict.reason, **rollback)
         guard.rollbacks.append(rollback)
-        self.world.on_leader(lambda: rewinding.rewind_for_rollback(self.folder, to_step))
+        self.world.on_leader(lambda: self.writer.rewind_for_rollback(checkpoint))
         self.restore(checkpoint)
         if self.reporter:
             self.reporter.rewound()

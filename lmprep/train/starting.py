@@ -8,15 +8,11 @@ from typing import Literal
 
 from lmprep.curriculum.accounting.run_folder import (
     CHECKPOINTS_NAME,
-    EVENTS_NAME,
-    METRICS_NAME,
-    CheckpointManifest,
     RunManifest,
     SchedulePiece,
     StoredRun,
-    find_checkpoint,
-    read_log,
 )
+from lmprep.curriculum.accounting.run_logs import EVENTS_NAME, METRICS_NAME, read_log
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.curriculum.planning.amending import recipe_changes, tokenizer_faults
 from lmprep.curriculum.planning.prepare import prepare, prepare_table
@@ -57,20 +53,21 @@ class StartingPoint:
     step: int = 0
     changes: list[str] = field(default_factory=list)  # of the recipe, in words
     amended: bool = False  # whether the plan, the optimizer or the schedule has changed
+    receipts: list[str] = field(default_factory=list)  # for the shards, once they are checked
 
 
 def find_origin(request: TrainRequest) -> tuple[bool, Path | None]:
     """Whether to resume `out`, and the checkpoint to load. It hashes, so one rank calls it."""
     out = request.out
     if (out / MANIFEST_NAME).exists():
-        stored = StoredRun(out)
-        if request.started_from not in (None, stored.manifest.started_from):
+        stored, started_from = StoredRun(out), RunManifest.read(out).started_from
+        if request.started_from not in (None, started_from):
             raise LmprepError(
                 f"{out} already holds a run that did not start from {request.from_checkpoint}; "
                 "give --from a new output folder, or leave it out to resume this run"
             )
         if stored.checkpoints() or read_log(out / METRICS_NAME):
-            return True, stored.checkpoint
+            return True, stored.checkpoint_to_resume()
         # Otherwise it ended before its first checkpoint was whole, and nothing was trained.
     elif taken := [n for n in (CHECKPOINTS_NAME, METRICS_NAME, EVENTS_NAME) if (out / n).exists()]:
         raise LmprepError(
@@ -79,21 +76,27 @@ def find_origin(request: TrainRequest) -> tuple[bool, Path | None]:
         )
     elif request.amend and not request.from_checkpoint:
         raise LmprepError(f"--amend needs a run to amend: {no_manifest(out, '`lmprep train`')}")
-    return False, find_checkpoint(request.from_checkpoint) if request.from_checkpoint else None
+    if request.from_checkpoint is None:
+        return False, None
+    return False, StoredRun(request.from_checkpoint).require(
+        "weights" if request.weights_only else "all"
+    )
 
 
 def plan_start(request: TrainRequest, resumes: bool, checkpoint: Path | None) -> StartingPoint:
     """Check the recipe against what it follows on from. Nothing is written."""
     if checkpoint is None:
         return _fresh(request, read_table(request.recipe))
-    saved = CheckpointManifest.read(checkpoint)
+    origin = StoredRun(checkpoint)
+    saved = origin.saved
     if resumes:
         # The run's plan, not the checkpoint's: an amendment can be newer than the checkpoint.
         stored = RunManifest.read(request.out)
-        parent = Curriculum.from_stored(stored.curriculum, request.out)
+        parent = StoredRun(request.out).curriculum
         start = StartingPoint("resume", parent, stored.schedule, stored.started_from, checkpoint)
+        start = replace(start, receipts=stored.shard_receipts)
         return _continued(request, start, saved.progress.step, amend=request.amend)
-    parent = Curriculum.from_stored(saved.curriculum, checkpoint)
+    parent = origin.curriculum
     if not request.weights_only:
         start = StartingPoint("branch", parent, saved.schedule, request.started_from, checkpoint)
         return _continued(request, start, saved.progress.step, amend=True)
@@ -122,6 +125,7 @@ def _continued(
     curriculum = prepare(
         request.recipe, request.overrides, parent=parent, at_step=step, amend=amend
     )
+    curriculum.origins = parent.origins
     recipe, steps = curriculum.recipe, curriculum.plan.steps
     if (steps, recipe.schedule) != (parent.plan.steps, parent.recipe.schedule):
         schedule = continued_schedule(schedule, step, recipe.schedule, steps)

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from lmprep.curriculum.accounting.run_folder import RunManifest
+from lmprep.curriculum.accounting.run_folder import RunManifest, ShardPaths
+from lmprep.curriculum.accounting.run_recipe import shards_override
 from lmprep.curriculum.recipe.tables import apply_overrides, inner_table, read_table, value_text
 from lmprep.errors import LmprepError, require
 from lmprep.progress import note
@@ -38,10 +39,12 @@ def train_model(
     from_checkpoint: StrPath | None = None,
     weights_only: bool = False,
     dry_run: bool = False,
+    shards: ShardPaths = (),
 ) -> TrainResult:
     """Train by `recipe` in the folder `out`, or resume the run that is there.
 
     `overrides` are "KEY=VALUE". Under `torchrun`, every rank calls this and gets the same result.
+    `shards` takes the place of the recipe's `data.shards`.
     """
     if out is None and not dry_run:
         raise LmprepError("name the run folder with -o RUN; only --dry-run needs none")
@@ -49,7 +52,7 @@ def train_model(
         raise LmprepError("--weights-only needs --from CHECKPOINT")
     source = None if from_checkpoint is None else Path(from_checkpoint)
     device = _device_choice(Path(recipe), overrides)
-    overrides = [*overrides, f"train.device={value_text(device)}"]
+    overrides = [*overrides, f"train.device={value_text(device)}", *shards_override(shards)]
     with join_world(device) as world, ExitStack() as stack:
         # The trainer seeds torch at every step; its caller's state is put back afterwards.
         gpus = [world.device] if world.device.type == "cuda" else []
@@ -98,12 +101,13 @@ def _run_session(
     """The step that was reached, and the signal that stopped the run, if one did."""
     out, curriculum = request.out, start.curriculum
     with catching_signals() as stop, ExitStack() as stack:
-        learner = build_learner(start, request.recipe.parent, world, stop.is_made)
+        learner = build_learner(start, world, stop.is_made)
         session = Session(out, start, learner, last_step)
         stack.callback(session.close)
         if world.leads:
             describe(learner, curriculum)
-            session.reporter = stack.enter_context(open_reporter(out, curriculum, track))
+            reporter = open_reporter(session.writer.logs, curriculum, track)
+            session.reporter = stack.enter_context(reporter)
         if start.kind == "resume":
             session.resume()
         else:
@@ -118,8 +122,11 @@ def _run_session(
 
 def _has_news(out: Path, start: StartingPoint) -> bool:
     """Whether there is anything to record, such as a changed key or shards that have moved."""
-    stored = start.curriculum.to_stored(out)
-    return start.kind != "resume" or RunManifest.read(out).curriculum != stored
+    if start.kind != "resume":
+        return True
+    stored = RunManifest.read(out)
+    lost_recipe = any(file.fault(out) for file in stored.stored_files())
+    return lost_recipe or stored.curriculum != start.curriculum.to_stored(out)
 
 
 def _device_choice(recipe: Path, overrides: Sequence[str]) -> Any:
@@ -134,10 +141,10 @@ def _plan_start(request: TrainRequest, world: World) -> StartingPoint:
     with nullcontext() if world.leads else redirect_stderr(io.StringIO()):  # warn only once
         start = plan_start(request, *origin)
         announce(start)
-    world.on_leader(start.curriculum.check_sizes)
     for tracker in start.curriculum.recipe.log.trackers if world.leads else ():
         require(tracker, extra=tracker)
-    return start
+    receipts = world.on_leader(lambda: start.curriculum.check_tokens(start.receipts))
+    return replace(start, receipts=receipts)
 
 
 def _lock(folder: Path, stack: ExitStack) -> bool:

@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 import lmprep
+from lmprep.curriculum.accounting.run_logs import UNDONE_NAME
 from lmprep.storage.files import LOCK_NAME
 from tests.shards.helpers import flip_byte, make_corpus, random_texts
 from tests.tools.conftest import ODD_NAME
@@ -28,7 +29,8 @@ DAMAGE = [
 def test_verify_names_any_flipped_cut_or_missing_file(project, command, tmp_path, kind):
     folder = tmp_path / "folder"
     MAKERS.get(kind, lambda p, out: shutil.copytree(p / kind, out))(project, folder)
-    files = [path for path in folder.rglob("*") if path.is_file() and path.name != LOCK_NAME]
+    unread = (LOCK_NAME, UNDONE_NAME)
+    files = [path for path in folder.rglob("*") if path.is_file() and path.name not in unread]
     assert len(files) > 1
     for path in files:
         intact = path.read_bytes()

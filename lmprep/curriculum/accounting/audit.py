@@ -1,11 +1,13 @@
 """Prove a ledger: read every batch again, and count by tally what the ledger has by formula."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from lmprep.curriculum.accounting.ledger import Ledger, ledger_at
-from lmprep.curriculum.accounting.run_folder import METRICS_NAME, StoredRun
+from lmprep.curriculum.accounting.run_folder import ShardPaths, StoredRun
+from lmprep.curriculum.accounting.run_logs import METRICS_NAME, read_log
 from lmprep.curriculum.order.addresses import Addresses, addresses, step_ranges
 from lmprep.curriculum.order.digest import rows_digest
 from lmprep.curriculum.order.rows import PAD_TARGET, read_rows
@@ -69,9 +71,14 @@ class _RowTally:
                     )
 
 
+def _lines(run: StoredRun) -> list[dict[str, Any]]:
+    """Even of a log that has changed, so that the audit can say what in it is wrong."""
+    return [line for line in read_log(run.folder / METRICS_NAME) if 0 <= line["step"] <= run.step]
+
+
 def _replay(run: StoredRun, tally: _RowTally) -> dict[int, tuple[str, int]]:
     """Fill the tally. Returns the running digest and tokens at each step that the run recorded."""
-    curriculum, recorded = run.curriculum, {line["step"] for line in run.metrics()} | {run.step}
+    curriculum, recorded = run.curriculum, {line["step"] for line in _lines(run)} | {run.step}
     digest, tokens, totals = 0, 0, {0: ("0" * 16, 0)}
     with progress("audit", run.step, "steps") as advance:
         for steps in step_ranges(curriculum.plan, range(1, run.step + 1)):
@@ -93,7 +100,7 @@ def _replay(run: StoredRun, tally: _RowTally) -> dict[int, tuple[str, int]]:
 
 def _record_faults(run: StoredRun, totals: dict[int, tuple[str, int]]) -> Iterator[str]:
     """Compare with what the loop wrote down. A digest stays wrong, so only the first is named."""
-    lines = [line for line in run.metrics() if line["step"] <= run.step]
+    lines = _lines(run)
     records = [(run.folder / METRICS_NAME, line) for line in lines]
     agreed = 0
     for path, record in [*records, (run.checkpoint, vars(run.progress))]:
@@ -114,19 +121,22 @@ def _record_faults(run: StoredRun, totals: dict[int, tuple[str, int]]) -> Iterat
             yield f"the log and the ledger disagree on whether step {line['step']:,} was skipped"
 
 
-def audit(run: StrPath) -> Ledger:
+def audit(run: StrPath, *, shards: ShardPaths = ()) -> Ledger:
     """Prove a run's ledger from its shards, and return it; raise `LmprepError` on any difference.
 
     It hashes the shards, reads every batch again, compares the data digest with the one that the
-    training loop recorded, and counts the windows one by one.
+    training loop recorded, and counts the windows one by one. `run` may be one of its checkpoints.
     """
-    stored = StoredRun(run)
+    stored = StoredRun(run, shards)
+    stored.require("all")
     curriculum = stored.curriculum
     faults = [fault for s in curriculum.shards for fault in file_faults(s.folder, s.manifest)]
     if not faults:
+        for name in curriculum.drawn:
+            curriculum.check_origins(name)
         ledger, tally = ledger_at(curriculum, stored.step, stored.skipped), _RowTally(stored)
         totals = _replay(stored, tally)
-        faults = [*_record_faults(stored, totals), *tally.faults(ledger)]
+        faults = [*stored.log_faults(), *_record_faults(stored, totals), *tally.faults(ledger)]
     if faults:
         raise LmprepError(f"the audit of {run} failed:{listed(faults)}")
     return ledger

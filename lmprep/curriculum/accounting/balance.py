@@ -3,15 +3,16 @@
 from collections import Counter
 
 from lmprep.curriculum.accounting.ledger import Ledger, ledger_at
-from lmprep.curriculum.accounting.run_folder import StoredRun
+from lmprep.curriculum.accounting.run_folder import ShardPaths, StoredRun
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.errors import LmprepError
+from lmprep.shards.manifest import SPLITS
 from lmprep.storage.files import StrPath
 
 
-def ledger(run: StrPath, *, step: int | None = None) -> Ledger:
+def ledger(run: StrPath, *, step: int | None = None, shards: ShardPaths = ()) -> Ledger:
     """What a run's latest weights have seen of each source, or had seen after `step` steps."""
-    return ledger_of(StoredRun(run), step)
+    return ledger_of(StoredRun(run, shards), step)
 
 
 def ledger_of(run: StoredRun, step: int | None = None) -> Ledger:
@@ -47,6 +48,8 @@ def times_seen(curriculum: Curriculum, ledger: Ledger, source: str) -> dict[int,
 def token_balance(curriculum: Curriculum, source: str) -> dict[str, int]:
     """Where the tokens of a source's shards went. The first entry is the sum of the others."""
     pin, shards = curriculum.plan.pin(source), curriculum.shards_of(source)
+    for split in SPLITS:  # other shards in their place would give figures that mean nothing
+        curriculum.sequence(source, split)
     stored = shards.sequence(source).tokens + shards.sequence(source, "val").tokens
     return {
         "stored": stored,

@@ -3,7 +3,7 @@
 from itertools import islice
 from typing import NotRequired, TypedDict
 
-from lmprep.curriculum.accounting.run_folder import StoredRun
+from lmprep.curriculum.accounting.run_folder import ShardPaths, StoredRun
 from lmprep.curriculum.order.addresses import addresses, by_source, steps_that_drew
 from lmprep.errors import LmprepError, suggest
 from lmprep.progress import note
@@ -31,9 +31,9 @@ class DocumentTrace(TypedDict):
     skipped: NotRequired[list[int]]  # those of `steps` that a guard skipped, if there are any
 
 
-def trace_step(run: StrPath, step: int) -> StepTrace:
+def trace_step(run: StrPath, step: int, *, shards: ShardPaths = ()) -> StepTrace:
     """The documents that each row of a step holds tokens of, as input or as target."""
-    stored = StoredRun(run)
+    stored = StoredRun(run, shards)
     curriculum = stored.curriculum
     rows = addresses(curriculum, range(step, step + 1))
     if step > stored.step:
@@ -41,6 +41,7 @@ def trace_step(run: StrPath, step: int) -> StepTrace:
     names, spans = curriculum.plan.sources, rows.spans
     traced = [TracedRow(source=names[number], documents=[]) for number in rows.source]
     for number, here in by_source(rows.source[spans.row]):
+        curriculum.check_origins(names[number])
         sequence = curriculum.sequence(names[number])
         touched = sequence.documents_in(spans.start[here], (spans.start + spans.length)[here])
         origins = iter(sequence.origins(document for found in touched for document in found))
@@ -50,15 +51,16 @@ def trace_step(run: StrPath, step: int) -> StepTrace:
     return {"rows": traced}
 
 
-def trace_document(run: StrPath, file: str, row: int) -> DocumentTrace:
+def trace_document(run: StrPath, file: str, row: int, *, shards: ShardPaths = ()) -> DocumentTrace:
     """The steps so far that sampled any token of an input row. `file` is as `cat` prints it."""
-    stored = StoredRun(run)
+    stored = StoredRun(run, shards)
     curriculum, source = stored.curriculum, file.partition("/")[0]
     if source not in curriculum.homes:
         raise LmprepError(
             f"--file is SOURCE/PATH, as `lmprep cat` prints it, and the run has no source "
             f"{source!r}; {suggest(source, curriculum.homes)}"
         )
+    curriculum.check_origins(source)
     sequence = curriculum.sequence(source)
     documents, steps = sequence.find_documents(file, row), set()
     if documents:

@@ -1,29 +1,41 @@
 """A resolved recipe, its plan and its tokens: all that decides what a run sees."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lmprep.curriculum.order.packings.base import HeldOutTokens
 from lmprep.curriculum.order.packings.registry import PACKINGS
-from lmprep.curriculum.order.pinning import pinned_sequence
+from lmprep.curriculum.order.pinning import origins_hash, pinned_sequence, tokenizer_hash
 from lmprep.curriculum.order.plan import ORDER_VERSION, Plan
 from lmprep.curriculum.recipe.settings import Recipe, exact
 from lmprep.errors import LmprepError, suggest
 from lmprep.models.registry import resolve_model
+from lmprep.shards.manifest import RESTORE_SHARDS, SPLITS, TOKENIZER_FOLDER
 from lmprep.shards.reader import Shards, TokenSequence
+from lmprep.storage.checked_files import check_once
+from lmprep.storage.manifests import FileRecord
 from lmprep.tokenize.info import TokenizerInfo
 
 if TYPE_CHECKING:
     from lmprep.tokenize.loading import Tokenizer
 
 
+class TokenizerCopy(NamedTuple):
+    """A run's tokenizer, in a checkpoint or in shards."""
+
+    folder: Path
+    info: TokenizerInfo
+    bos: bool  # whether the run's documents begin with one
+
+
 class Curriculum:
     """Made by `planning.prepare`, or read back with `from_stored`. Shards open on first use.
 
-    `plan.pins` holds what is known of each source without opening anything.
+    `plan.pins` holds what is known of each source without opening anything. Shards that are not
+    those of the plan are refused as they open; `check_tokens` also reads their files.
     """
 
     def __init__(
@@ -43,6 +55,8 @@ class Curriculum:
         self.packing = PACKINGS[plan.packing](plan, self.sequence)
         self.warnings: list[str] = []  # from `prepare`, for its caller to print once
         self._opened = {shards.folder.resolve(): shards for shards in opened}
+        self.origins: dict[str, str] = {}  # by source; see `pin_origins`
+        self._tokenizer: Tokenizer | None = None
         self._sequences: dict[tuple[str, str], TokenSequence] = {}
 
     def shards_of(self, source: str) -> Shards:
@@ -52,38 +66,123 @@ class Curriculum:
         if folder not in self._opened:
             if not folder.exists():
                 raise LmprepError(
-                    f"the shards of {source!r} are no longer at {folder}. Put them back; or set "
-                    "data.shards to where they are, and run `lmprep train RECIPE -o RUN "
-                    "--stop-after 0`, which records that and trains nothing"
+                    f"the shards of {source!r} are no longer at {folder}; put them back, or say "
+                    "where they are with --shards PATH"
                 )
-            self._opened[folder] = Shards(folder)
+            shards = Shards(folder)
+            hashes = {self.plan.tokenizer_hash, tokenizer_hash([shards])} - {None}
+            if len(hashes) > 1 or shards.vocab_size != self.vocab_size:
+                raise LmprepError(
+                    f"{folder} was made with another tokenizer than this run's; restore the run's "
+                    "shards, or say where they are with --shards PATH"
+                )
+            self._opened[folder] = shards
         return self._opened[folder]
+
+    def move_sources(self, homes: dict[str, Path]) -> None:
+        """Look for these sources in other folders. Call it before anything is opened."""
+        moves = {str(old): str(homes[name]) for name, old in self.homes.items() if name in homes}
+        folders = list(dict.fromkeys(moves.get(old, old) for old in self.recipe.data.folders))
+        self.recipe = self.recipe.changed(data=self.recipe.data.changed(shards=folders))
+        self.homes = {name: homes.get(name, old) for name, old in self.homes.items()}
+
+    def find_sources_in(self, folders: Sequence[Path]) -> None:
+        """Those that none of the folders holds stay where they were."""
+        for folder in folders:
+            if not (found := self.homes.keys() & Shards(folder).sources):
+                raise LmprepError(
+                    f"--shards: {folder} holds none of the run's sources, "
+                    f"{', '.join(map(repr, self.homes))}; name the shards that it was trained on"
+                )
+            self.move_sources(dict.fromkeys(found, folder))
 
     @cached_property
     def shards(self) -> list[Shards]:
         """Every folder that holds one of the plan's sources."""
         return list(dict.fromkeys(map(self.shards_of, self.plan.sources)))
 
-    def check_sizes(self) -> None:
-        """Refuse shards with a missing or cut file."""
-        for shards in self.shards:
-            shards.check_sizes()
+    @property
+    def drawn(self) -> list[str]:
+        """The sources that some phase weights. The others are only evaluated."""
+        weighted = {name for segment in self.plan.segments for name in segment.quotas}
+        return [name for name in self.plan.sources if name in weighted]
+
+    def check_tokens(
+        self, trusted: Collection[str] = (), *, held_out_only: bool = False
+    ) -> list[str]:
+        """Refuse shards whose files have changed. Returns receipts, to pass as `trusted` later."""
+        sequences = [] if held_out_only else [self.sequence(name) for name in self.drawn]
+        sequences += [self.held_out(name).sequence for name in self.plan.sources]
+        files: dict[Path, dict[str, FileRecord]] = {}
+        for sequence in sequences:
+            found = [span.reader.file for span in sequence.locate(0, sequence.tokens)]
+            indexes = [part.index for _, part in sequence.placed_segments() if part.index]
+            files.setdefault(sequence.folder, {}).update((f.path, f) for f in [*found, *indexes])
+        return [
+            check_once(folder, list(by_path.values()), RESTORE_SHARDS, trusted)
+            for folder, by_path in files.items()
+        ]
+
+    def _origins_hash(self, source: str) -> str | None:
+        return origins_hash([self.sequence(source, split) for split in SPLITS])
+
+    def pin_origins(self) -> None:
+        """For a run to store. It reads them all, which planning alone has no need to."""
+        hashes = {name: self.origins.get(name) or self._origins_hash(name) for name in self.drawn}
+        self.origins = {name: found for name, found in hashes.items() if found}
+
+    def check_origins(self, source: str) -> None:
+        pinned = self.origins.get(source)
+        if pinned and self._origins_hash(source) not in (None, pinned):
+            raise LmprepError(
+                f"source {source!r} in {self.homes[source]} has this run's tokens, but from other "
+                "input files or rows than when the run began. Restore the run's shards, or say "
+                "where they are with --shards PATH"
+            )
 
     @property
     def vocab_size(self) -> int:
         return self.plan.vocab_size
 
+    @cached_property
+    def tokenizer_copy(self) -> TokenizerCopy | None:
+        """The shards', unless a checkpoint's is set. None for tokens imported without one."""
+        try:
+            found = [(s, s.tokenizer_info) for s in self.shards if s.tokenizer_info]
+        except LmprepError:
+            if self.plan.tokenizer_hash:
+                raise
+            return None
+        if not found:
+            return None
+        shards, info = found[0]
+        for name in self.drawn if info.bos_id is not None else ():
+            self.sequence(name)  # shards that were made again may differ in `bos` alone
+        bos = any(folder.manifest.settings.get("bos") for folder in self.shards)
+        return TokenizerCopy(shards.folder / TOKENIZER_FOLDER, info, bos)
+
     @property
     def tokenizer_info(self) -> TokenizerInfo | None:
-        """None if the shards were imported without a tokenizer."""
-        return next((s.tokenizer_info for s in self.shards if s.tokenizer_info), None)
+        return self.tokenizer_copy.info if self.tokenizer_copy else None
 
     @property
     def eod_id(self) -> int | None:
         return self.tokenizer_info.eod_id if self.tokenizer_info else None
 
+    @property
+    def begins_with_bos(self) -> bool:
+        return bool(self.tokenizer_copy and self.tokenizer_copy.bos)
+
     def tokenizer(self) -> "Tokenizer":
-        return next((s for s in self.shards if s.tokenizer_info), self.shards[0]).tokenizer()
+        from lmprep.tokenize.loading import open_saved  # it loads numba, which planning never needs
+
+        if (copy := self.tokenizer_copy) is None:
+            raise LmprepError(
+                "the run has no tokenizer, as its shards were imported without one; "
+                "import them again with --tokenizer"
+            )
+        self._tokenizer = self._tokenizer or open_saved(copy.folder, copy.info)
+        return self._tokenizer
 
     def sequence(self, source: str, split: str = "train") -> TokenSequence:
         """A split as it was pinned. The training split includes any `val_tail`."""
@@ -122,6 +221,7 @@ class Curriculum:
             "homes": {name: relative(path) for name, path in self.homes.items()},
             "recipe_folder": relative(self.recipe_folder),
             "file_keys": self.file_keys,
+            **({"origins": self.origins} if self.origins else {}),
         }
 
     @classmethod
@@ -137,10 +237,12 @@ class Curriculum:
             "data": recipe["data"] | {"shards": shards},
             "model": resolve_model(recipe["model"], recipe_folder),
         }
-        return cls(
+        curriculum = cls(
             Recipe.model_validate(recipe | tables),
             Plan.model_validate(stored["plan"]),
             homes={name: (folder / path).resolve() for name, path in stored["homes"].items()},
             recipe_folder=recipe_folder,
             file_keys=stored["file_keys"],
         )
+        curriculum.origins = stored.get("origins", {})
+        return curriculum

@@ -3,11 +3,15 @@
 from itertools import combinations
 from pathlib import Path
 
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
 from lmprep.curriculum.order.packings.registry import PACKINGS
 from lmprep.curriculum.order.plan import Pin
 from lmprep.curriculum.recipe.settings import DataSettings
 from lmprep.errors import LmprepError
 from lmprep.shards.reader import Shards, TokenSequence
+from lmprep.storage.files import new_hash
 
 
 def tokenizer_hash(folders: list[Shards]) -> str | None:
@@ -67,3 +71,19 @@ def pinned_sequence(shards: Shards, pin: Pin, split: str) -> TokenSequence:
             "another source name"
         )
     return sequence
+
+
+def origins_hash(sequences: list[TokenSequence]) -> str | None:
+    """Of each document's file and row, however they are stored. None if an import lacks them."""
+    digest = new_hash()
+    for sequence in sequences:
+        left = sequence.documents or 0  # tokens appended after a pin can share its last segment
+        for _, segment in sequence.placed_segments():
+            if not segment.origins:
+                return None
+            origins = sequence.origins_in(segment)[:left]
+            names = [xxh3_64_intdigest(n.encode(errors="surrogatepass")) for n in origins.names]
+            files = np.array(names, "<u8")[origins.files]
+            digest.update(np.stack([files, origins.rows.astype("<u8")], axis=1).tobytes())
+            left -= len(files)
+    return digest.hexdigest()

@@ -25,3 +25,14 @@ engine_option = choice_option(
 set_option = click.option(
     "--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a recipe key."
 )
+shards_option = click.option(
+    "--shards",
+    type=PATH,
+    multiple=True,
+    help="Where the shards are now; repeat it for each folder.",
+)
+
+
+def shards_flags(shards: tuple[Path, ...]) -> list[object]:
+    """`--shards` again, for the next command."""
+    return [word for folder in shards for word in ("--shards", folder)]

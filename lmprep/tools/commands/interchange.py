@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import lmprep
-from lmprep.tools.commands.flags import PATH, json_option
+from lmprep.tools.commands.flags import PATH, json_option, shards_option
 from lmprep.tools.commands.printing import print_json, print_next, print_table
 from lmprep.tools.commands.shard import print_sources
 
@@ -59,9 +59,16 @@ def import_command(path: Path, out: Path, as_json: bool, **options: Any) -> None
     help="For pt: rows hold this many tokens + 1.  [default: that of pt shards, or 2048]",
 )
 @click.option("--push", metavar="REPO", help="Then upload the model to the Hugging Face Hub.")
+@shards_option
 @json_option
 def export_command(
-    folder: Path, format: Any, out: Path, seq_len: int | None, push: str | None, as_json: bool
+    folder: Path,
+    format: Any,
+    out: Path,
+    seq_len: int | None,
+    push: str | None,
+    shards: tuple[Path, ...],
+    as_json: bool,
 ) -> None:
     """Write tokens, or a trained model, for other tools.
 
@@ -73,13 +80,14 @@ def export_command(
     if format in _MODEL_FORMATS:
         if seq_len is not None:
             raise click.UsageError("--seq-len is only for --format pt")
-        model = lmprep.export_model(folder, out, format=format, push=push)
+        model = lmprep.export_model(folder, out, format=format, push=push, shards=shards)
         _print_export(model, out, as_json)
         if model["url"] and not as_json:
             click.echo(f"Uploaded to {model['url']}")
     else:
-        if push is not None:
-            raise click.UsageError("--push is only for a run: --format safetensors or hf")
+        if push is not None or shards:
+            flag = "--shards" if shards else "--push"
+            raise click.UsageError(f"{flag} is only for a run: --format safetensors or hf")
         tokens = lmprep.export_shards(folder, out, format=format, seq_len=seq_len)
         _print_export(tokens, out, as_json)
     print_next("verify", out)

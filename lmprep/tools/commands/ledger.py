@@ -9,7 +9,13 @@ from lmprep.curriculum.accounting.balance import ledger_of
 from lmprep.curriculum.accounting.run_folder import StoredRun
 from lmprep.curriculum.accounting.trace import DocumentTrace, StepTrace, trace_document, trace_step
 from lmprep.progress import note
-from lmprep.tools.commands.flags import PATH, choice_option, json_option
+from lmprep.tools.commands.flags import (
+    PATH,
+    choice_option,
+    json_option,
+    shards_flags,
+    shards_option,
+)
 from lmprep.tools.commands.printing import print_json, print_next, print_table
 from lmprep.tools.ledger_tables import ledger_tables, sources_table
 from lmprep.tools.tables import latex, markdown
@@ -19,15 +25,18 @@ from lmprep.tools.tables import latex, markdown
 @click.argument("run", type=PATH)
 @click.option("--step", type=int, help="As it was after this step.  [default: the latest saved]")
 @choice_option("--format", ["table", "markdown", "latex"])
+@shards_option
 @json_option
-def ledger_command(run: Path, step: int | None, format: str, as_json: bool) -> None:
+def ledger_command(
+    run: Path, step: int | None, format: str, shards: tuple[Path, ...], as_json: bool
+) -> None:
     """Show what a run has seen of each source.
 
     \b
     Example:
       lmprep ledger run --format latex > data-tables.tex
     """
-    stored = StoredRun(run)
+    stored = StoredRun(run, shards)
     ledger = ledger_of(stored, step)
     if as_json:
         print_json(ledger)
@@ -38,13 +47,14 @@ def ledger_command(run: Path, step: int | None, format: str, as_json: bool) -> N
     else:
         for table in ledger_tables(stored.curriculum, ledger):
             click.echo(markdown(table) if format == "markdown" else latex(table))
-    print_next("audit", run)
+    print_next("audit", run, *shards_flags(shards))
 
 
 @click.command("audit")
 @click.argument("run", type=PATH)
+@shards_option
 @json_option
-def audit_command(run: Path, as_json: bool) -> None:
+def audit_command(run: Path, shards: tuple[Path, ...], as_json: bool) -> None:
     """Prove a run's ledger by reading every batch again.
 
     Exits non-zero if the shards, the data digest or a count differs.
@@ -53,13 +63,13 @@ def audit_command(run: Path, as_json: bool) -> None:
     Example:
       lmprep audit run
     """
-    ledger = audit(run)
+    ledger = audit(run, shards=shards)
     if as_json:
         print_json(ledger)
     else:
         print_table(*sources_table(ledger))
         click.echo("Audit passed: the shards' hashes, the data digest and the tally all agree.")
-    print_next("report", run, "-o", "report.html")
+    print_next("report", run, "-o", "report.html", *shards_flags(shards))
 
 
 @click.command("trace")
@@ -67,9 +77,15 @@ def audit_command(run: Path, as_json: bool) -> None:
 @click.option("--step", type=int, help="List the documents in this step.")
 @click.option("--file", metavar="SOURCE/PATH", help="With --row: list the steps that saw it.")
 @click.option("--row", type=click.IntRange(min=0), help="A row of --file, from 0.")
+@shards_option
 @json_option
 def trace_command(
-    run: Path, step: int | None, file: str | None, row: int | None, as_json: bool
+    run: Path,
+    step: int | None,
+    file: str | None,
+    row: int | None,
+    shards: tuple[Path, ...],
+    as_json: bool,
 ) -> None:
     """Find the documents in a step, or the steps of a document.
 
@@ -80,7 +96,7 @@ def trace_command(
     """
     result: StepTrace | DocumentTrace
     if step is not None and file is None and row is None:
-        result = trace_step(run, step)
+        result = trace_step(run, step, shards=shards)
         headers = ["batch row", "file", "row"]
         rows = [
             [number, document["file"], str(document["row"])]
@@ -89,7 +105,7 @@ def trace_command(
         ]
         following = ["--file", rows[0][1], "--row", rows[0][2]]
     elif step is None and file is not None and row is not None:
-        result = trace_document(run, file, row)
+        result = trace_document(run, file, row, shards=shards)
         headers, skipped = ["step", "outcome"], result.get("skipped", [])
         rows = [[str(s), "skipped" if s in skipped else "trained"] for s in result["steps"]]
         following = ["--step", rows[0][0] if rows else 1]
@@ -101,4 +117,4 @@ def trace_command(
         print_table(headers, rows)
     else:
         note("no step so far has sampled it")
-    print_next("trace", run, *following)
+    print_next("trace", run, *following, *shards_flags(shards))

@@ -9,7 +9,7 @@ import click
 import lmprep
 from lmprep.curriculum.accounting.run_folder import SourceScore
 from lmprep.progress import printable
-from lmprep.tools.commands.flags import PATH, choice_option, json_option
+from lmprep.tools.commands.flags import PATH, choice_option, json_option, shards_option
 from lmprep.tools.commands.printing import print_json, print_next, print_table
 
 if TYPE_CHECKING:  # it loads torch
@@ -43,6 +43,7 @@ def print_scores(result: "Evaluation") -> None:
     "--carry-state", is_flag=True, help="Let a stateful model remember from window to window."
 )
 @device_option
+@shards_option
 @json_option
 def eval_command(run: Path, as_json: bool, **options: Any) -> None:
     """Score a run, or one of its checkpoints, on held-out text.
@@ -77,6 +78,7 @@ def eval_command(run: Path, as_json: bool, **options: Any) -> None:
 )
 @click.option("--seed", default=0, show_default=True, help="The same seed gives the same text.")
 @device_option
+@shards_option
 @json_option
 def sample_command(run: Path, as_json: bool, **options: Any) -> None:
     """Write text with a run's model, or with one of its checkpoints.

@@ -6,7 +6,7 @@ import click
 
 import lmprep
 from lmprep.progress import printable
-from lmprep.tools.commands.flags import PATH, json_option
+from lmprep.tools.commands.flags import PATH, json_option, shards_option
 from lmprep.tools.commands.printing import print_json, print_next_after
 
 
@@ -15,15 +15,16 @@ from lmprep.tools.commands.printing import print_json, print_next_after
 @click.option(
     "-o", "--out", type=PATH, default="report.html", show_default=True, help="The page to write."
 )
+@shards_option
 @json_option
-def report_command(path: Path, out: Path, as_json: bool) -> None:
+def report_command(path: Path, out: Path, shards: tuple[Path, ...], as_json: bool) -> None:
     """Write a self-contained HTML page of losses, mixture and counts.
 
     \b
     Example:
       lmprep report run -o report.html
     """
-    result = lmprep.report(path, out)
+    result = lmprep.report(path, out, shards=shards)
     if as_json:
         print_json(result)
     else:

@@ -9,7 +9,7 @@ import click
 
 import lmprep
 from lmprep.curriculum.accounting.run_folder import HeldOutScores
-from lmprep.tools.commands.flags import PATH, json_option, set_option
+from lmprep.tools.commands.flags import PATH, json_option, set_option, shards_flags, shards_option
 from lmprep.tools.commands.printing import print_json, print_next, print_table
 from lmprep.train.result import TrainResult
 
@@ -46,6 +46,7 @@ def exit_if_signalled(result: TrainResult) -> None:
 
 def _flags_to_repeat(options: dict[str, Any]) -> list[object]:
     flags: list[object] = [word for pair in options["overrides"] for word in ("--set", pair)]
+    flags += shards_flags(options["shards"])
     if options["dry_run"]:  # it has changed nothing, so these are still to be done
         flags += ["--from", options["from_checkpoint"]] if options["from_checkpoint"] else []
         flags += ["--weights-only"] if options["weights_only"] else []
@@ -73,6 +74,7 @@ def _flags_to_repeat(options: dict[str, Any]) -> list[object]:
 )
 @click.option("--weights-only", is_flag=True, help="With --from: take the weights alone.")
 @click.option("--dry-run", is_flag=True, help="Train, save and resume briefly in a scratch folder.")
+@shards_option
 @json_option
 def train_command(recipe: Path, out: Path | None, as_json: bool, **options: Any) -> None:
     """Train a model from a recipe, or resume it.

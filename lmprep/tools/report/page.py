@@ -1,16 +1,17 @@
 """Choose what a report shows, and write it."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TypedDict
 
+from lmprep.curriculum.accounting.run_folder import ShardPaths
 from lmprep.errors import LmprepError
 from lmprep.storage.files import StrPath, write_atomic
 from lmprep.tools.inspection import kind_of
 from lmprep.tools.report import markup
 from lmprep.tools.report.data import corpus_body, shards_body
 from lmprep.tools.report.runs import plan_body, run_body
-
-_BODIES = {"run": run_body, "recipe": plan_body, "corpus": corpus_body, "shards": shards_body}
 
 
 class WrittenReport(TypedDict):
@@ -23,14 +24,20 @@ def _is_report(path: Path) -> bool:
         return markup.GENERATOR.encode() in file.read(1000)
 
 
-def report(path: StrPath, out: StrPath) -> WrittenReport:
+def report(path: StrPath, out: StrPath, *, shards: ShardPaths = ()) -> WrittenReport:
     """Write one self-contained HTML page about a run, a recipe, a corpus or shards."""
     path, out = Path(path), Path(out)
     kind = "recipe" if path.is_file() else kind_of(path)
-    if kind not in _BODIES:
+    bodies: dict[str, Callable[[Path], list[markup.Html]]] = {
+        "run": partial(run_body, shards=shards),
+        "recipe": partial(plan_body, shards=shards),
+        "corpus": corpus_body,
+        "shards": shards_body,
+    }
+    if kind not in bodies:
         raise LmprepError(f"{path} is a {kind} folder; name a run, a recipe, a corpus or shards")
     if out.is_dir() or (out.exists() and out.stat().st_size and not _is_report(out)):
         raise LmprepError(f"{out} exists and is not an lmprep report; name another file with -o")
     title = f"{kind.capitalize()}: {'/'.join(path.resolve().parts[-2:])}"
-    write_atomic(out, markup.page(title, _BODIES[kind](path)))
+    write_atomic(out, markup.page(title, bodies[kind](path)))
     return {"kind": kind, "report": str(out)}

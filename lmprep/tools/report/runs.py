@@ -5,7 +5,8 @@ from pathlib import Path
 
 from lmprep.curriculum.accounting.balance import ledger_of
 from lmprep.curriculum.accounting.ledger import Ledger, ledger_at
-from lmprep.curriculum.accounting.run_folder import SourceScore, StoredRun
+from lmprep.curriculum.accounting.run_folder import ShardPaths, SourceScore, StoredRun
+from lmprep.curriculum.accounting.run_recipe import shards_override
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.curriculum.planning.prepare import prepare
 from lmprep.tools.ledger_tables import ledger_tables
@@ -89,14 +90,14 @@ def _loss_section(run: StoredRun, ledger: Ledger) -> Html:
     return section("Loss", *figures)
 
 
-def run_body(folder: Path) -> list[Html]:
-    run = StoredRun(folder)
+def run_body(folder: Path, shards: ShardPaths) -> list[Html]:
+    run = StoredRun(folder, shards)
     ledger = ledger_of(run)
     head = facts(_facts(run.curriculum, ledger) | {"data digest": run.data_digest})
     return [head, _loss_section(run, ledger), *_data_sections(run.curriculum, ledger)]
 
 
-def plan_body(recipe: Path) -> list[Html]:
-    curriculum = prepare(recipe)
+def plan_body(recipe: Path, shards: ShardPaths) -> list[Html]:
+    curriculum = prepare(recipe, shards_override(shards))
     ledger = ledger_at(curriculum, curriculum.plan.steps)
     return [facts(_facts(curriculum, ledger)), *_data_sections(curriculum, ledger)]

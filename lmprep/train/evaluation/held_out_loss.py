@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lmprep.curriculum.accounting.run_folder import HeldOutScores
+from lmprep.curriculum.accounting.run_folder import HeldOutScores, ShardPaths
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.curriculum.order.rows import held_out_rows
 from lmprep.errors import LmprepError
@@ -105,8 +105,7 @@ def evaluate_model(
 def opening_id(curriculum: Curriculum) -> int:
     """The token that came before a document's text in training: BOS if it had one, else EOD."""
     info = curriculum.tokenizer().info
-    with_bos = any(shards.manifest.settings.get("bos") for shards in curriculum.shards)
-    return info.bos_id if with_bos and info.bos_id is not None else info.eod_id
+    return info.bos_id if curriculum.begins_with_bos and info.bos_id is not None else info.eod_id
 
 
 def _text_rows(path: Path, curriculum: Curriculum, windows: int | None) -> Rows:
@@ -156,6 +155,7 @@ def evaluate(
     text: StrPath | None = None,
     carry_state: bool = False,
     device: str = "auto",
+    shards: ShardPaths = (),
 ) -> Evaluation:
     """Score a run's latest weights, or a checkpoint's, on each source's held-out windows.
 
@@ -166,11 +166,12 @@ def evaluate(
     if windows is not None and windows < 1:
         raise LmprepError(f"--windows must be at least 1, not {windows}")
     with join_world(device) as world:
-        model, curriculum, step = load_model(run, world.device)
+        model, curriculum, step = load_model(run, world.device, shards)
         recipe = curriculum.recipe
         if carry_state:
             _check_state(model, curriculum, world, on_text=text is not None)
         if text is None:
+            world.on_leader(lambda: curriculum.check_tokens(held_out_only=True))
             sources = _held_out(curriculum, windows or recipe.eval.windows or DEFAULT_WINDOWS)
             _report_missing(curriculum, sources, world)
         else:

@@ -8,6 +8,7 @@ from typing import Any, TypedDict
 import torch
 from torch import Tensor
 
+from lmprep.curriculum.accounting.run_folder import ShardPaths
 from lmprep.errors import LmprepError
 from lmprep.models.base import LanguageModel
 from lmprep.storage.files import StrPath
@@ -77,6 +78,7 @@ def sample(
     top_p: float = 1.0,
     seed: int = 0,
     device: str = "auto",
+    shards: ShardPaths = (),
 ) -> Sample:
     """Continue `prompt` with a run's latest weights, or a checkpoint's, until the document ends.
 
@@ -88,7 +90,7 @@ def sample(
     except UnicodeEncodeError:
         raise LmprepError("--prompt is not valid UTF-8; check the terminal's encoding") from None
     with join_world(device) as world, torch.no_grad():
-        model, curriculum, step = load_model(run, world.device)
+        model, curriculum, step = load_model(run, world.device, shards)
         tokenizer = curriculum.tokenizer()
         context = prompt_ids = tokenizer.encode(prompt)
         opening = opening_id(curriculum)

@@ -5,17 +5,11 @@ import shutil
 from pathlib import Path
 from typing import Any, TypedDict
 
-import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from lmprep.curriculum.accounting.run_folder import (
-    METRICS_NAME,
-    CheckpointManifest,
-    find_checkpoint,
-    read_log,
-)
+from lmprep.curriculum.accounting.run_folder import MODEL_NAME, ShardPaths, StoredRun
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.errors import LmprepError
 from lmprep.models.building import Converter, hugging_face_converter
@@ -26,7 +20,7 @@ from lmprep.storage import hub
 from lmprep.storage.files import StrPath
 from lmprep.storage.manifests import FileRecord
 from lmprep.storage.output_folder import open_output
-from lmprep.train.checkpoints import MODEL_NAME, load_model, read_tensors
+from lmprep.train.checkpoints import read_tensors, stored_model
 from lmprep.train.evaluation.held_out_loss import opening_id
 from lmprep.train.export.manifest import ExportManifest
 
@@ -80,7 +74,7 @@ def _write_hf(checkpoint: Path, curriculum: Curriculum, folder: Path) -> None:
     from lmprep.tokenize.to_huggingface import save_for_transformers
 
     settings, seq_len = curriculum.recipe.model, curriculum.recipe.data.seq_len
-    model = load_model(checkpoint, torch.device("cpu"))[0]
+    model = stored_model(checkpoint, curriculum)
     config, weights = _converter(settings)(settings, model.state_dict(), seq_len)
     config |= {"dtype": "float32", "bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
     if (eod_id := curriculum.eod_id) is not None:
@@ -93,20 +87,16 @@ def _write_hf(checkpoint: Path, curriculum: Curriculum, folder: Path) -> None:
 WRITERS = {"safetensors": _write_safetensors, "hf": _write_hf}
 
 
-def _metrics(checkpoint: Path, manifest: CheckpointManifest) -> dict[str, Any]:
-    """What the run logged at this step, if the checkpoint still lies in it."""
-    progress = manifest.progress
-    logged = [
-        record
-        for record in read_log(checkpoint.resolve().parent.parent / METRICS_NAME)
-        if (record["step"], record.get("data_digest")) == (progress.step, progress.data_digest)
-    ]
+def _metrics(run: StoredRun) -> dict[str, Any]:
+    """What the run logged at this step, if the checkpoint still lies in it and the log is whole."""
+    progress, lines = run.progress, [] if run.log_faults() else run.metrics()
+    logged = [record for record in lines if record["step"] == progress.step]
     results = {key: logged[0].get(key) if logged else None for key in ("loss", "eval")}
     return {"step": progress.step, "tokens": progress.tokens, **results}
 
 
 def export_model(
-    run: StrPath, out: StrPath, *, format: str, push: str | None = None
+    run: StrPath, out: StrPath, *, format: str, push: str | None = None, shards: ShardPaths = ()
 ) -> ExportedModel:
     """Write a run's latest weights, or a checkpoint's, with their config and tokenizer.
 
@@ -117,16 +107,15 @@ def export_model(
         raise LmprepError(f"a model is exported as {' or '.join(WRITERS)}, not as {format!r}")
     if push is not None:
         hub.check_repo(push)
-    checkpoint, out = find_checkpoint(Path(run)), Path(out)
-    stored = CheckpointManifest.read(checkpoint)
-    curriculum, progress = Curriculum.from_stored(stored.curriculum, checkpoint), stored.progress
+    stored, out = StoredRun(run, shards), Path(out)
+    checkpoint, curriculum, progress = stored.require("weights"), stored.curriculum, stored.progress
     if format == "hf":
         _converter(curriculum.recipe.model)  # refuses before anything is written
     if curriculum.eod_id is None:
         warn("the run's shards were imported without a tokenizer, so the export has none")
     with open_output(out, "export-model", ExportManifest) as output, output.draft() as draft:
         WRITERS[format](checkpoint, curriculum, draft)
-        _write_json(draft / "metrics.json", _metrics(checkpoint, stored))
+        _write_json(draft / "metrics.json", _metrics(stored))
         names = sorted(path.name for path in draft.iterdir())
         manifest = ExportManifest(
             format=format,

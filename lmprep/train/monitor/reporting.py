@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from lmprep.curriculum.accounting.run_folder import HeldOutScores, Progress
@@ -17,7 +16,7 @@ from lmprep.progress import note, warn
 from lmprep.train.guard import Apply, Skip
 from lmprep.train.learner import Outcome
 from lmprep.train.monitor.display import SHOWN_SOURCES, Status, open_display
-from lmprep.train.monitor.logs import append_metrics
+from lmprep.train.monitor.logs import RunLogs
 from lmprep.train.monitor.trackers import Tracker
 
 REFRESH_SECONDS = 0.5
@@ -76,12 +75,12 @@ def _flat(record: dict[str, Any], prefix: str = "") -> dict[str, float]:
 class Reporter:
     def __init__(
         self,
-        folder: Path,
+        logs: RunLogs,
         curriculum: Curriculum,
         trackers: list[Tracker],
         show: Callable[[Status], None],
     ) -> None:
-        self.folder, self.plan = folder, curriculum.plan
+        self.logs, self.plan = logs, curriculum.plan
         self.trackers, self.show, self.live = trackers, show, sys.stderr.isatty()
         self.warnings = _epoch_warnings(curriculum)
         self.held_out: HeldOutScores = {}
@@ -122,7 +121,7 @@ class Reporter:
         if log:
             record = self._record(progress, outcome, verdict, lr)
             record |= {"eval": held_out} if held_out else {}
-            append_metrics(self.folder, record)
+            self.logs.append_metrics(record)
             self._track(record)
             self.logged = StepSums()
         refresh = self.shown.seconds >= REFRESH_SECONDS if self.live else log
@@ -187,10 +186,10 @@ class Reporter:
 
 
 @contextmanager
-def open_reporter(folder: Path, curriculum: Curriculum, track: bool) -> Iterator[Reporter]:
-    recipe = curriculum.recipe
+def open_reporter(logs: RunLogs, curriculum: Curriculum, track: bool) -> Iterator[Reporter]:
+    recipe, folder = curriculum.recipe, logs.folder
     with ExitStack() as stack:
         names = dict.fromkeys(recipe.log.trackers if track else [])
         config = recipe.model_dump(mode="json")
         trackers = [stack.enter_context(closing(Tracker(name, folder, config))) for name in names]
-        yield Reporter(folder, curriculum, trackers, stack.enter_context(open_display()))
+        yield Reporter(logs, curriculum, trackers, stack.enter_context(open_display()))

@@ -1,0 +1,81 @@
+"""`RUN/recipe.toml`: the resolved recipe, as a file that `plan` and `train` accept."""
+
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from lmprep.curriculum.accounting.run_folder import ShardPaths, shard_folders
+from lmprep.curriculum.order.curriculum import Curriculum
+from lmprep.curriculum.recipe.tables import Table, key_text, merged, value_text
+from lmprep.progress import note
+from lmprep.storage.files import write_atomic
+from lmprep.storage.manifests import FileRecord
+
+RECIPE_NAME = "recipe.toml"
+BESIDE_USERS_NAME = "recipe-resolved.toml"  # where the user keeps a recipe.toml in the run folder
+
+
+def shards_override(shards: ShardPaths) -> list[str]:
+    """What `--shards` comes to for a command that takes a recipe."""
+    folders = [str(folder) for folder in shard_folders(shards)]
+    return [f"data.shards={value_text(folders)}"] if folders else []
+
+
+def _lines(header: str, table: Table) -> list[str]:
+    def text(value: Any) -> str:
+        return repr(value) if isinstance(value, float) else value_text(value)
+
+    values = [f"{key_text(key)} = {text(v)}" for key, v in table.items() if v is not None]
+    return ["", header, *values]
+
+
+def _unset_keys(curriculum: Curriculum, tables: Table) -> list[str]:
+    """Those without a value that would get one from the model's family if they were left out."""
+    recipe, model = curriculum.recipe, curriculum.recipe.model
+    defaults = model.training_defaults(
+        recipe.optimizer.name,
+        steps=curriculum.plan.steps,
+        batch_tokens=recipe.train.batch_size * recipe.data.seq_len,
+    )
+    defaults = merged(defaults, {"model": getattr(model, "PRESETS", {}).get(model.preset, {})})
+    return [
+        key_text(name, key)
+        for name, table in defaults.items()
+        for key, default in table.items()
+        if default is not None and tables[name].get(key) is None
+    ]
+
+
+def recipe_text(curriculum: Curriculum, run: Path, *, whole_history: bool) -> str:
+    tables = curriculum.to_stored(run)["recipe"]
+    lines = ["# Every setting of this run. lmprep writes this file at each start and resume."]
+    if not whole_history:
+        lines.append("# The run was amended, or began from a checkpoint: see events.jsonl.")
+        lines.append("# So this file continues it, but in a new folder makes another run.")
+    lines.append(f"seed = {tables.pop('seed')}")
+    if unset := _unset_keys(curriculum, tables):
+        lines.append(f"unset = {value_text(unset)}")
+    for name, table in tables.items():
+        if isinstance(table, list):
+            lines += [line for item in table for line in _lines(f"[[{name}]]", item)]
+        else:
+            lines += _lines(f"[{name}]", table)
+    return "\n".join(lines) + "\n"
+
+
+def write_recipe(run: Path, text: str, earlier: FileRecord | None) -> FileRecord:
+    """`earlier` is what lmprep wrote last time. Whatever the user has written is kept."""
+
+    def is_free(path: Path) -> bool:
+        return not path.exists() or path.read_bytes() == text.encode()
+
+    if earlier:
+        path = run / earlier.path
+    else:
+        path = run / (RECIPE_NAME if is_free(run / RECIPE_NAME) else BESIDE_USERS_NAME)
+    if not is_free(path) and (earlier is None or earlier.fault(run)):
+        names = (run / f"recipe-edited-{number}.toml" for number in count(1))
+        write_atomic(copy := next(name for name in names if not name.exists()), path.read_bytes())
+        note(f"{path} was edited, and is written anew; the edited file is now {copy}")
+    write_atomic(path, text)
+    return FileRecord.of(run, path.name)
