@@ -86,7 +86,7 @@ class RunManifest(Manifest):
     started_from: str | None  # the path given to `--from`, relative to the run
     start_ids: list[str] = added([])  # a random one for each start and resume
     recipe_file: FileRecord | None = added(None)
-    shard_receipts: list[str] = added([])  # see `storage.checked_files`
+    shard_receipts: list[str] = added([])  # see `shards.checked_files`
 
     def stored_files(self) -> list[FileRecord]:
         return [self.recipe_file] if self.recipe_file else []  # checkpoints have the logs' hashes

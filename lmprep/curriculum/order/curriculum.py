@@ -13,9 +13,9 @@ from lmprep.curriculum.order.plan import ORDER_VERSION, Plan
 from lmprep.curriculum.recipe.settings import Recipe, exact
 from lmprep.errors import LmprepError, suggest
 from lmprep.models.registry import resolve_model
+from lmprep.shards.checked_files import check_once
 from lmprep.shards.manifest import RESTORE_SHARDS, SPLITS, TOKENIZER_FOLDER
 from lmprep.shards.reader import Shards, TokenSequence
-from lmprep.storage.checked_files import check_once
 from lmprep.storage.manifests import FileRecord
 from lmprep.tokenize.info import TokenizerInfo
 
