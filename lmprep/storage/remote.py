@@ -1,25 +1,22 @@
-"""Inputs behind URLs, through fsspec: temporary errors are retried, and secrets never shown."""
+"""What lies behind a URL, through fsspec: temporary errors are retried, and secrets never shown."""
 
 import functools
 import glob
 import os
 import re
 import socket
-import sys
-import tempfile
-from collections.abc import Callable
-from typing import Any, BinaryIO, NamedTuple, cast
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 import fsspec
 import tenacity
-from fsspec.spec import AbstractBufferedFile
 from fsspec.utils import glob_translate
 
 from lmprep.errors import LmprepError, require
 from lmprep.storage.retry import Result, causes, http_status, is_temporary_status, retry
 
-_HTTP = ("http", "https")
+HTTP = ("http", "https")
 _EXTRAS = {
     "s3": ("s3fs", "s3"),
     "hf": ("huggingface_hub", "hf"),
@@ -32,7 +29,12 @@ _CREDENTIAL_HINTS = {
     "hf": "check the name, and for a private or gated data set run `hf auth login` or set HF_TOKEN",
 }
 _SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "HF_TOKEN")
-_MIN_FETCH, _MAX_FETCH = 64 << 10, 16 << 20
+_S3_FIXES = {
+    "ExpiredToken": "the session token has expired; log in again, or renew AWS_SESSION_TOKEN",
+    "RequestTimeTooSkewed": "this machine's clock is wrong; set it",
+    "InvalidObjectState": "the object is archived in Glacier; restore it first",
+}
+_VERSION_KEYS = ("etag", "blob_id", "md5hash", "digest", "last-modified", "mtime")
 _PAUSE = tenacity.wait_exponential(multiplier=0.25, max=15)
 
 
@@ -52,13 +54,13 @@ def redact(text: str) -> str:
     return re.sub(r"(https?://[^\s?#]*)[?#]\S*", r"\1", text)
 
 
-def _protocol(url: str) -> str:
+def protocol_of(url: str) -> str:
     return url.partition("://")[0].lower()
 
 
-def _filesystem(url: str) -> Any:
+def filesystem_of(url: str) -> Any:
     settings = [item for item in os.environ.items() if item[0].startswith(("AWS_", "HF_"))]
-    return _connect(_protocol(url), tuple(sorted(settings)))
+    return _connect(protocol_of(url), tuple(sorted(settings)))
 
 
 @functools.cache
@@ -66,11 +68,12 @@ def _connect(protocol: str, environment: tuple[tuple[str, str], ...]) -> Any:
     """One client for as long as the `environment` that configures it stays the same."""
     options: dict[str, Any] = {"skip_instance_cache": True}
     library = require(*_EXTRAS[protocol]) if protocol in _EXTRAS else None
-    if library and protocol in _HTTP:
+    if library and protocol in HTTP:
         timeout = library.ClientTimeout(total=None, sock_connect=30, sock_read=60)
         # Sizes and ranges must be those of the stored bytes.
         plain = {"headers": {"Accept-Encoding": "identity"}, "auto_decompress": False}
-        client = {"timeout": timeout, "trust_env": True, **plain}
+        # Quoting a redirect again would break its signature.
+        client = {"timeout": timeout, "trust_env": True, "requote_redirect_url": False, **plain}
         options |= {"client_kwargs": client, "simple_links": False, "encoded": True}
     elif protocol == "hf":
         options["endpoint"] = dict(environment).get("HF_ENDPOINT")
@@ -104,14 +107,20 @@ def _describe(url: str, error: Exception) -> str:
 
 
 def _fix(url: str, error: Exception) -> str:
+    for cause in causes(error):
+        response = getattr(cause, "response", None)
+        if isinstance(response, dict) and response.get("Error", {}).get("Code") in _S3_FIXES:
+            return _S3_FIXES[response["Error"]["Code"]]
     status = http_status(error)
+    if status == 416:
+        return "it changed while it was read, so run this again"
     missing = status == 404 or (status is None and isinstance(error, FileNotFoundError))
-    if missing and _protocol(url) != "hf":
+    if missing and protocol_of(url) != "hf":
         return "check the URL"
-    return _CREDENTIAL_HINTS.get(_protocol(url), "check the URL and your access to it")
+    return _CREDENTIAL_HINTS.get(protocol_of(url), "check the URL and your access to it")
 
 
-def _request(url: str, action: Callable[[], Result], *, at_most: float = float("inf")) -> Result:
+def request(url: str, action: Callable[[], Result], *, at_most: float = float("inf")) -> Result:
     """The result of `action`, which asks the server of `url`; or an error that is fit to show."""
     try:
         seconds = min(float(os.environ.get("LMPREP_RETRY_SECONDS", 300)), at_most)
@@ -133,19 +142,23 @@ def _request(url: str, action: Callable[[], Result], *, at_most: float = float("
         ) from None
 
 
+def version_of(info: Mapping[str, Any]) -> str | None:
+    """What tells a file's contents from its earlier ones, in a listing or an answer's headers."""
+    given = {key.lower(): value for key, value in info.items()}
+    return next((str(given[key]) for key in _VERSION_KEYS if given.get(key)), None)
+
+
 def _object(url: str, info: dict[str, Any]) -> RemoteObject:
-    keys = ("ETag", "etag", "blob_id", "md5Hash", "Digest", "Last-Modified", "mtime")
-    version = next((str(info[key]) for key in keys if info.get(key)), None)
-    return RemoteObject(url, info.get("size"), version)
+    return RemoteObject(url, info.get("size"), version_of(info))
 
 
 def list_objects(url: str) -> tuple[str, bool, dict[str, RemoteObject]]:
     """The folder that `url` is or lies in; whether it is one file; and the files, by path."""
-    if _protocol(url) == "s3" and re.match(r"s3://[^/:]+:.*@", url):
+    if protocol_of(url) == "s3" and re.match(r"s3://[^/:]+:.*@", url):
         raise LmprepError(f"take the credentials out of {redact(url)}; {_CREDENTIAL_HINTS['s3']}")
-    lister = _list_http if _protocol(url) in _HTTP else _list_store
+    lister = _list_http if protocol_of(url) in HTTP else _list_store
     # A mistyped host should not take minutes to be reported.
-    root, is_file, objects = _request(url, lambda: lister(url), at_most=30)
+    root, is_file, objects = request(url, lambda: lister(url), at_most=30)
     if not objects:
         raise LmprepError(f"there is no file at {redact(url)}; check the URL")
     return root, is_file, objects
@@ -162,29 +175,61 @@ def _split_glob(url: str) -> tuple[str, re.Pattern[str] | None]:
     return "/".join(parts[:fixed]), re.compile(either)
 
 
-def _list_store(url: str) -> tuple[str, bool, dict[str, RemoteObject]]:
-    filesystem = _filesystem(url)
-    filesystem.invalidate_cache()
-    root, pattern = _split_glob(url)
-    info = filesystem.info(root)
-    if info["type"] == "file" and not url.endswith("/"):
-        folder, _, name = root.rpartition("/")
-        return folder, True, {name: _object(root, info)}
-    prefix = info["name"].rstrip("/") + "/"
-    found = {
-        path.removeprefix(prefix): info
-        for path, info in filesystem.find(root, detail=True).items()
-        if info["type"] == "file" and not path.endswith("/")
+def _pinned(url: str) -> str:
+    """An hf:// URL at the commit that it means now, so that a push cannot change what is read."""
+    filesystem = filesystem_of(url)
+    if protocol_of(url) != "hf" or not hasattr(path := filesystem.resolve_path(url), "revision"):
+        return url
+    api = require(*_EXTRAS["hf"]).HfApi(filesystem.endpoint)
+    commit = api.repo_info(path.repo_id, revision=path.revision, repo_type=path.repo_type).sha
+    kind = "" if path.repo_type == "model" else f"{path.repo_type}s/"
+    return f"hf://{kind}{path.repo_id}@{commit}/{path.path_in_repo}".rstrip("/")
+
+
+def _files_below(folder: str) -> dict[str, RemoteObject]:
+    filesystem = filesystem_of(folder)
+    prefix = filesystem._strip_protocol(folder).rstrip("/") + "/"
+    return {
+        path.removeprefix(prefix): _object(f"{folder}/{path.removeprefix(prefix)}", info)
+        for path, info in filesystem.find(folder, detail=True).items()
+        if info["type"] == "file" and path.startswith(prefix) and not path.endswith("/")
     }
-    wanted = [path for path in found if pattern is None or pattern.match(path)]
-    return root, False, {path: _object(f"{root}/{path}", found[path]) for path in wanted}
+
+
+def _list_exactly(url: str) -> tuple[str, bool, dict[str, RemoteObject]]:
+    """The file or folder of just this name. A key may be allowed to see only one of the two."""
+    root, address = url.rstrip("/"), _pinned(url.rstrip("/"))
+    folder, _, name = root.rpartition("/")
+    try:
+        info = {} if url.endswith("/") else filesystem_of(url).info(address)
+    except OSError as error:
+        if _is_temporary(error):
+            raise
+        info = {}  # S3 gives no reason here; the listing will
+    # Some programs mark a folder with an empty object of its name.
+    below = {} if info.get("type") == "file" and info["size"] else _files_below(address)
+    if info.get("type") == "file" and not below:
+        return folder, True, {name: _object(address, info)}
+    return root, False, below
+
+
+def _list_store(url: str) -> tuple[str, bool, dict[str, RemoteObject]]:
+    """As on a disk, a name that exists is no pattern, whatever brackets it holds."""
+    filesystem_of(url).invalidate_cache()
+    root, pattern = _split_glob(url)
+    if pattern is None:
+        return _list_exactly(url)
+    if "*" not in url and (exact := _list_exactly(url))[2]:
+        return exact
+    below = _files_below(_pinned(root))
+    return root, False, {path: found for path, found in below.items() if pattern.match(path)}
 
 
 def _list_http(url: str) -> tuple[str, bool, dict[str, RemoteObject]]:
     """One file; or, for a URL that ends in "/" or holds a "*", what its index pages link to."""
     from yarl import URL
 
-    filesystem, address = _filesystem(url), url.partition("?")[0]
+    filesystem, address = filesystem_of(url), url.partition("?")[0]
     if "*" not in address and not address.endswith("/"):
         url = url if "%" in url else str(URL(url))
         info = filesystem.info(url)
@@ -204,84 +249,3 @@ def _list_http(url: str) -> tuple[str, bool, dict[str, RemoteObject]]:
             elif pattern is None or pattern.match(below):
                 objects[below] = _object(link, filesystem.info(link))
     return root, False, objects
-
-
-class _RangedFile(AbstractBufferedFile):
-    """Fetches ranges, and reads further ahead for as long as it is read in order."""
-
-    def __init__(self, url: str, size: int | None, max_ahead: int) -> None:
-        super().__init__(_filesystem(url), redact(url), block_size=_MIN_FETCH, size=size or 0)
-        self._url, self._max_ahead = url, max_ahead
-
-    def _fetch_range(self, start: int, end: int) -> bytes:
-        ahead = 2 * self.cache.blocksize if start == self.cache.end else _MIN_FETCH
-        self.cache.blocksize = min(ahead, self._max_ahead)
-        data = _request(self._url, lambda: self._get_range(start, end))
-        if len(data) != end - start:
-            raise LmprepError(f"{self.path} changed while it was read; run this again")
-        return data
-
-    def _get_range(self, start: int, stop: int) -> bytes:
-        if _protocol(self._url) != "hf":
-            return bytes(self.fs.cat_file(self._url, start=start, end=stop))
-        with self.fs.open(self._url, cache_type="none") as file:  # or it reads 5 MB ahead
-            file.seek(start)
-            return bytes(file.read(stop - start))
-
-
-class _DownloadedFile(AbstractBufferedFile):
-    """For a server that ignores ranges: downloads into a temporary file, as far as is needed."""
-
-    def __init__(self, url: str, size: int | None) -> None:
-        super().__init__(_filesystem(url), redact(url), cache_type="none", size=sys.maxsize)
-        self._url, self._stated_size = url, size or 0
-        self._copy = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `close`)
-        self._stream: Any = None
-        self._received, self._ended = 0, False
-
-    def _receive(self, stop: int) -> None:
-        if self._stream is None:
-            self._stream, self._received = self.fs.open(self._url, block_size=0), 0
-        try:
-            while self._received < stop and not self._ended:
-                block = self._stream.read(_MIN_FETCH)
-                if not block and self._received < self._stated_size:
-                    raise ConnectionError("the download stopped short")
-                self._copy.seek(self._received)
-                self._received += self._copy.write(block)
-                self._ended = not block
-        except Exception:
-            self._stream = None
-            raise
-
-    def seek(self, loc: int, whence: int = os.SEEK_SET) -> int:
-        if whence == os.SEEK_END:
-            if not self._stated_size:
-                _request(self._url, lambda: self._receive(sys.maxsize))
-            self.size = self._stated_size or self._received
-        return int(super().seek(loc, whence))
-
-    def _fetch_range(self, start: int, end: int) -> bytes:
-        _request(self._url, lambda: self._receive(end))
-        self._copy.seek(start)
-        return self._copy.read(min(end - start, self._received))
-
-    def close(self) -> None:
-        if self._stream is not None:
-            self._stream.close()
-        self._copy.close()
-        super().close()
-
-
-def _serves_ranges(url: str) -> bool:
-    with _filesystem(url).open(url, block_size=0, headers={"Range": "bytes=0-0"}) as stream:
-        stream.read(1)
-        return bool(stream.r.status == 206)
-
-
-def open_url(url: str, size: int | None, *, read_ahead: bool) -> BinaryIO:
-    by_range = _protocol(url) not in _HTTP or (
-        size is not None and size > _MIN_FETCH and _request(url, lambda: _serves_ranges(url))
-    )
-    ahead = _MAX_FETCH if read_ahead else _MIN_FETCH
-    return cast(BinaryIO, _RangedFile(url, size, ahead) if by_range else _DownloadedFile(url, size))

@@ -13,7 +13,8 @@ from pathlib import PurePath
 from typing import Any, BinaryIO
 
 from lmprep.errors import LmprepError
-from lmprep.storage import remote
+from lmprep.storage.downloads import open_url
+from lmprep.storage.remote import RemoteObject
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -57,7 +58,12 @@ class Location:
     def open(self, *, read_ahead: bool = True) -> BinaryIO:
         if self.is_local:
             return open(self.address, "rb")  # noqa: PTH123 (pathlib is slow for many small files)
-        return remote.open_url(self.address, self.size, read_ahead=read_ahead)
+        extension = PurePath(self.shown).suffix[1:].lower()
+        return open_url(
+            RemoteObject(self.address, self.size, self.version),
+            read_ahead=read_ahead,
+            shows_cuts=extension in (*COMPRESSIONS, "parquet", "tar", "tgz", "zip"),
+        )
 
 
 def compression_of(start: bytes) -> str | None:

@@ -11,6 +11,8 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
 
+COMMIT = "c0" * 20
+
 
 class Traffic:
     """What a server has sent, and when it is to fail."""
@@ -20,9 +22,17 @@ class Traffic:
         self.sent, self.requests, self.failed = 0, 0, 0
         self.outage = range(0)  # the numbers of the file requests that fail
         self.failure = 503  # or "cut": the connection ends halfway through the body
+        self.before = {}  # what to call before the file request of each number
+        self.omitted = ()  # headers that are not sent
+        self.largest_range = 1 << 40
+        self.content_type = "application/octet-stream"
+        self.redirects = None  # or a count: files are then behind signed links on another host
+        self.signature = "a%2Fb%7E%3A"
+        self.s3_error = lambda environ: None  # gives the code with which S3 refuses a request
 
     def fails(self):
         self.requests += 1
+        self.before.get(self.requests, lambda: None)()
         self.failed += self.requests in self.outage
         return self.requests in self.outage
 
@@ -37,29 +47,44 @@ class Handler(SimpleHTTPRequestHandler):
         path = unquote(urlsplit(self.path).path)
         if path.startswith("/api/datasets/"):
             return self.hub_api(path.removeprefix("/api/datasets/"))
-        file = Path(self.directory, path.removeprefix("/datasets/org/set/resolve/main").lstrip("/"))
-        return self.send_file(file.read_bytes()) if file.is_file() else super().do_GET()
+        path = path.removeprefix(f"/datasets/org/set/resolve/{COMMIT}")  # and never at `main`
+        file, traffic = Path(self.directory, path.lstrip("/")), self.server.traffic
+        if not file.is_file():
+            return super().do_GET()
+        if traffic.redirects is None:
+            return self.send_file(file)
+        if query := urlsplit(self.path).query:
+            is_signed = query == f"sig={traffic.signature}" and not self.headers["Authorization"]
+            return self.send_file(file) if is_signed else self.reply(403, b"")
+        traffic.redirects += 1
+        host = traffic.url.replace("127.0.0.1", "localhost")
+        return self.reply(302, b"", Location=f"{host}{path}?sig={traffic.signature}")
 
     do_GET = do_HEAD = do_POST = route
 
     def reply(self, status, body, length=None, **headers):
         self.send_response(status)
         for name, value in {"Content-Length": length or len(body), **headers}.items():
-            self.send_header(name.replace("_", "-"), str(value))
+            if name not in self.server.traffic.omitted:
+                self.send_header(name.replace("_", "-"), str(value))
         self.end_headers()
         if self.command != "HEAD":
             self.wfile.write(body)
 
-    def send_file(self, content):
+    def send_file(self, file):
         traffic, status = self.server.traffic, 200
+        fails = self.command == "GET" and traffic.fails()
+        content = file.read_bytes()
         headers = {"ETag": f'"{hashlib.sha1(content).hexdigest()}"'}
+        headers["Content_Type"] = traffic.content_type
         if traffic.ranges and (
             wanted := re.match(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")
         ):
             start, size = int(wanted[1]), len(content)
             status, content = 206, content[start : int(wanted[2] or size) + 1]
+            content = content[: traffic.largest_range]
             headers["Content_Range"] = f"bytes {start}-{start + len(content) - 1}/{size}"
-        if self.command == "GET" and traffic.fails():
+        if fails:
             if traffic.failure == "cut":
                 return self.reply(status, content[: len(content) // 2], len(content), **headers)
             return self.reply(traffic.failure, b"")
@@ -81,9 +106,9 @@ class Handler(SimpleHTTPRequestHandler):
 
         if not path.startswith("org/set"):
             return self.reply(404, b"{}", X_Error_Code="RepoNotFound")
-        answer = {"id": "org/set", "sha": "0" * 40}
-        if "/tree/main" in path:
-            folder = root / path.partition("/tree/main")[2].strip("/")
+        answer = {"id": "org/set", "sha": COMMIT}
+        if f"/tree/{COMMIT}" in path:
+            folder = root / path.partition(COMMIT)[2].strip("/")
             if not folder.is_dir():
                 return self.reply(404, b"{}", X_Error_Code="EntryNotFound")
             deep = "recursive=true" in self.path.lower()
@@ -122,6 +147,9 @@ def s3_server():
     moto, traffic = create_backend_app("s3"), Traffic()
 
     def application(environ, start_response):
+        if code := traffic.s3_error(environ):
+            start_response("400 Bad" if code == "ExpiredToken" else "403 Forbidden", [])
+            return [f"<Error><Code>{code}</Code><Message>No</Message></Error>".encode()]
         is_download = environ["REQUEST_METHOD"] == "GET" and "HTTP_RANGE" in environ
         if is_download and traffic.fails():
             start_response(f"{traffic.failure} Failed", [("Content-Length", "0")])

@@ -1,10 +1,12 @@
 """URLs give the same documents as local files."""
 
 import gzip
+import os
 import random
 import sys
 import time
 from types import SimpleNamespace
+from urllib.parse import unquote
 
 import pytest
 
@@ -27,8 +29,9 @@ def isolated(tmp_path, monkeypatch):
         monkeypatch.setenv(name, str(tmp_path / "absent"))
     for name in "AWS_PROFILE", "AWS_ENDPOINT_URL_S3":
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
     clock = SimpleNamespace(monotonic=time.monotonic, sleep=lambda _: time.sleep(0.01))
     monkeypatch.setattr(retry, "time", clock)
 
@@ -51,9 +54,10 @@ def store(request, tmp_path, monkeypatch):
             s3.create_bucket("bucket", "us-east-1")
 
         def put(path, content):
-            write(folder / path, content)
+            if path:  # or the object is named as the folder
+                write(folder / path, content)
             if is_s3:
-                s3.put_object("bucket", f"data/{path}", content)
+                s3.put_object("bucket", os.path.normpath(f"data/{path}"), content)
 
         root = {"s3": "s3://bucket", "hf": "hf://datasets/org/set"}.get(request.param, traffic.url)
         yield SimpleNamespace(url=f"{root}/data", folder=folder, put=put, traffic=traffic)
@@ -112,8 +116,7 @@ def test_over_a_thousand_objects_and_an_outage(tmp_path, store, capsys):
 
 @only("http", "http without ranges", "hf")
 @pytest.mark.parametrize("failure", [503, "cut"])
-def test_an_outage_in_the_middle(tmp_path, store, failure, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda _: None)
+def test_an_outage_in_the_middle(tmp_path, store, failure):
     for number in range(4):
         store.put(f"{number}.parquet", parquet({"text": noise(30 + number)}, row_group_size=9))
     store.traffic.outage, store.traffic.failure = range(6, 14), failure
@@ -186,3 +189,109 @@ def test_a_missing_extra_gives_the_install_command(tmp_path, store, monkeypatch)
     monkeypatch.setitem(sys.modules, "s3fs", None)
     with pytest.raises(LmprepError, match=r'pip install "\.\[s3\]"'):
         ingest([store.url], tmp_path / "out")
+
+
+def refused(tmp_path, url):
+    with pytest.raises(LmprepError) as raised:
+        ingest([f"a={url}"], tmp_path / "refused")
+    assert not (tmp_path / "refused/manifest.json").exists()
+    return str(raised.value)
+
+
+@only("http", "s3")
+@pytest.mark.parametrize("lines", [60, 70, 1], ids=["same length", "longer", "shorter"])
+def test_a_file_that_changes_while_it_is_read(tmp_path, store, lines):
+    store.put("a.txt", (b"a" * 9999 + b"\n") * 60)
+    store.traffic.before[2] = lambda: store.put("a.txt", (b"b" * 9999 + b"\n") * lines)
+    assert "changed while it was read" in refused(tmp_path, f"{store.url}/a.txt")
+
+
+@only("http")
+def test_a_change_is_seen_in_the_bytes_if_the_server_gives_no_version(tmp_path, store):
+    store.put("a.txt", b"a" * 600_000)
+    traffic = store.traffic
+    traffic.omitted, traffic.outage, traffic.failure = ["ETag"], [1], "cut"
+    traffic.before[2] = lambda: store.put("a.txt", b"b" * 600_000)
+    assert "changed while it was read" in refused(tmp_path, f"{store.url}/a.txt")
+
+
+@only("http without ranges")
+def test_with_no_length_only_a_file_that_shows_its_own_end_is_read(tmp_path, store):
+    store.put("a.jsonl", A + B)
+    store.put("a.jsonl.gz", gzip.compress(jsonl(noise(9))))
+    store.traffic.omitted = ["Content-Length"]
+    assert_same_as_local(tmp_path, store, "{}/a.jsonl.gz")
+    store.traffic.outage, store.traffic.failure = range(99), "cut"
+    assert "gives no length" in refused(tmp_path, f"{store.url}/a.jsonl")
+    assert "truncated" in refused(tmp_path, f"{store.url}/a.jsonl.gz")
+
+
+@only("http")
+@pytest.mark.parametrize("size", [1, 100_000])
+def test_a_sign_in_page_is_no_document(tmp_path, store, size):
+    page = b"\n<!DOCTYPE html><title>Sign in</title>" + b"x" * size
+    for name, content in {"a.txt": page, "a.html": page, "mislabelled.txt": b"words"}.items():
+        store.put(name, content)
+    store.traffic.content_type = "text/html; charset=utf-8"
+    assert "web page" in refused(tmp_path, f"{store.url}/a.txt")
+    assert_same_as_local(tmp_path, store, "{}/a.html", "page")
+    assert_same_as_local(tmp_path, store, "{}/mislabelled.txt")
+
+
+@only("http", "hf")
+def test_capped_ranges_behind_a_signed_redirect(tmp_path, store):
+    store.put("a.jsonl", jsonl(noise(60)))
+    store.traffic.largest_range, store.traffic.redirects = 50_000, 0
+    assert_same_as_local(tmp_path, store, "{}/a.jsonl")
+
+
+@only("hf")
+def test_the_hub_is_asked_for_a_link_once_and_again_when_it_expires(tmp_path, store):
+    store.put("a.jsonl", jsonl(noise(200)))
+    store.traffic.redirects = 0
+    store.traffic.before[4] = lambda: setattr(store.traffic, "signature", "new")
+    assert_same_as_local(tmp_path, store)
+    assert store.traffic.requests > 5
+    assert store.traffic.redirects == 2
+
+
+@only("s3", "hf")
+def test_a_name_with_brackets_is_that_file_before_it_is_a_pattern(tmp_path, store):
+    store.put("x[1].jsonl", A)
+    store.put("x1.jsonl", B)
+    for name, expected in ("x[1]", "alpha"), ("x[12]", "beta"):
+        ingest([f"a={store.url}/{name}.jsonl"], tmp_path / expected)
+        assert texts(tmp_path / expected) == [expected]
+
+
+@only("s3")
+@pytest.mark.parametrize("end", ["", "/", "/*.jsonl"])
+def test_an_s3_folder_behind_an_empty_object_or_a_narrow_key(tmp_path, store, end):
+    store.put("a.jsonl", A)
+    store.put("", b"")
+    assert_same_as_local(tmp_path, store, "{}" + end)
+
+    def outside(environ):
+        asked = unquote(environ["PATH_INFO"] + environ["QUERY_STRING"])
+        return None if "data/" in asked else "AccessDenied"
+
+    store.traffic.s3_error = outside
+    assert_same_as_local(tmp_path, store, "{}" + end, "narrow")
+
+
+@only("s3")
+@pytest.mark.parametrize(
+    ("code", "cause"),
+    [
+        ("ExpiredToken", "expired"),
+        ("RequestTimeTooSkewed", "clock"),
+        ("InvalidObjectState", "Glacier"),
+    ],
+)
+def test_s3_refusals_name_their_cause(tmp_path, store, code, cause):
+    store.put("a.jsonl", A)
+    on_download = code == "InvalidObjectState"
+    store.traffic.s3_error = lambda asked: (not on_download or "HTTP_RANGE" in asked) and code
+    message = refused(tmp_path, f"{store.url}/a.jsonl")
+    assert cause in message
+    assert "AWS_ACCESS_KEY_ID" not in message
