@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import chain
 
 import numpy as np
@@ -32,45 +33,29 @@ def _origins(bundle: _Bundle) -> tuple[np.ndarray, np.ndarray]:
     return np.repeat(sections, lengths), np.arange(lengths.sum()) + np.repeat(shifts, lengths)
 
 
-def _to_binary(bundle: _Bundle) -> tuple[pa.Array, dict[int, Fault]]:
-    """A large_binary array that is null at each fault, and the faults by position."""
+def _to_strings(bundle: _Bundle) -> tuple[pa.Array, dict[int, Fault], np.ndarray]:
+    """Texts that are null at each fault; the faults by position; which texts needed a U+FFFD."""
+    repaired = np.zeros(sum(len(records.values) for _, records in bundle), bool)
     if isinstance(array := bundle[0][1].values, pa.Array):
-        return array, {}
+        return array.view(pa.large_string()), {}, repaired
     values: list[Value] = list(chain.from_iterable(records.values for _, records in bundle))
     # Arrow converts str to strings four times as fast as to bytes.
     kind = pa.large_string() if isinstance(values[0], str) else pa.large_binary()
-    try:
-        return pa.array(values, kind).cast(pa.large_binary()), {}
-    except (TypeError, ValueError):
-        faults = {n: value for n, value in enumerate(values) if isinstance(value, Fault)}
-        plain = [
-            None if n in faults else decoding.to_bytes(value) if isinstance(value, str) else value
-            for n, value in enumerate(values)
-        ]
-        return pa.array(plain, pa.large_binary()), faults
-
-
-def _repair(binary: pa.Array) -> tuple[pa.Array, np.ndarray]:
-    """Valid strings, and which of them needed a U+FFFD."""
-    repaired = np.zeros(len(binary), bool)
-    texts = binary.view(pa.large_string())
-    try:
-        texts.validate(full=True)
-        return texts, repaired
-    except pa.ArrowInvalid:
-        pass
-    values = binary.to_pylist()
+    with suppress(TypeError, ValueError):
+        return pa.array(values, kind).view(pa.large_string()), {}, repaired
+    faults = {}
     for number, value in enumerate(values):
-        if value is not None:
-            values[number] = value.decode(errors="replace").encode()
-            repaired[number] = values[number] != value
-    return pa.array(values, pa.large_binary()).view(pa.large_string()), repaired
+        if isinstance(value, Fault):
+            values[number], faults[number] = None, value
+        elif isinstance(value, str) and not value.isascii():
+            values[number], repaired[number] = decoding.SURROGATE.subn("\ufffd", value)
+    return pa.array(values, pa.large_string()), faults, repaired
 
 
 def no_usable_record(shown: str, example: str) -> LmprepError:
     return LmprepError(
-        f"no record of {shown} has the text field ({example}); pass --text-field, "
-        "or make this file a source of its own"
+        f"no record of {shown} gives a text ({example}); if the text is in another field, pass "
+        "--text-field, or make this file a source of its own"
     )
 
 
@@ -142,8 +127,7 @@ class Cleaner:
 
     def _clean(self, bundle: _Bundle) -> pa.RecordBatch:
         sections, rows = _origins(bundle)
-        binary, faults = _to_binary(bundle)
-        texts, repaired = _repair(binary)
+        texts, faults, repaired = _to_strings(bundle)
         lengths = text_sizes(texts)
         if lengths.max() > decoding.MAX_DOCUMENT_BYTES:
             worst = lengths.argmax()
@@ -202,10 +186,7 @@ class Cleaner:
             if section in self._noted_repairs:
                 return
             self._noted_repairs.add(section)
-            note = (
-                f"{file.label}, row {row}: invalid Unicode was replaced with U+FFFD; "
-                "if the file is in another encoding, pass --encoding"
-            )
+            note = f"{file.label}, row {row}: a lone surrogate was replaced with U+FFFD"
         elif self._skip_faults:
             self.dropped[fault.reason] += 1
             self._fieldless[section] += fault.reason != "wrong_type" and file.format != "text"

@@ -19,7 +19,7 @@ Split = Literal["train", "val"]
 Dedup = Literal["none", "exact", "near"]
 OnError = Literal["fail", "skip"]
 TextMode = Literal["file", "line", "separator"]
-Format = Literal["parquet", "arrow", "jsonl", "json", "csv", "tsv", "text"]
+Format = Literal["parquet", "arrow", "jsonl", "json", "csv", "tsv", "text", "wet"]
 
 # The columns of every part. Kept fields follow them.
 SCHEMA = pa.schema([("text", pa.large_string()), ("file", pa.string()), ("row", pa.int64())])
@@ -47,7 +47,7 @@ class SourceCounts(TypedDict):
 
 
 class Counts(Record):
-    """Records read = kept + dropped. `repaired` counts kept documents that gained a U+FFFD."""
+    """Records read = kept + dropped. `repaired` counts kept documents with a lone surrogate."""
 
     read: int = 0
     kept: int = 0
@@ -129,6 +129,7 @@ class ReadSettings(Record):
     val_fraction: float = 0.0
     dedup: Dedup = "none"
     exclude: str | None = None  # a hash of the excluded n-grams
+    records: str | None = added(None)  # the path to them inside a JSON object
     kept_fields: dict[str, KeptField] = added({})  # by the name of the column
 
 

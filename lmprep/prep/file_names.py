@@ -24,6 +24,8 @@ _RECORD_FORMATS: dict[str, Format] = {
     "csv": "csv",
     "tsv": "tsv",
     "tab": "tsv",
+    "wet": "wet",
+    "warc": "wet",
 }
 _MARKUP = ("md", "markdown", "rst")
 PROSE = ("txt", "text", "raw", "tokens", *_MARKUP)

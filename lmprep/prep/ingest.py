@@ -1,6 +1,7 @@
 """`lmprep ingest`: files to a corpus."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TypedDict
 
@@ -10,6 +11,7 @@ from lmprep.prep.corpus import (
     CorpusSource,
     Dedup,
     Format,
+    Group,
     OnError,
     ReadSettings,
     SourceCounts,
@@ -45,7 +47,8 @@ def ingest(
     out: StrPath,
     *,
     text_field: str | Sequence[str] = (),
-    text_mode: TextMode = "file",
+    records: str | Sequence[str] = (),
+    text_mode: TextMode | None = None,
     separator: str | None = None,
     format: Format | None = None,
     encoding: str | Sequence[str] = (),
@@ -64,6 +67,7 @@ def ingest(
     The options are the flags of `lmprep ingest`. A second call keeps what is finished, redoes what
     has changed and appends what is new.
     """
+    assumed_text, text_mode = text_mode != "file" and format is None, text_mode or "file"
     options.check_choice("--text-mode", text_mode, TextMode)
     options.check_choice("--dedup", dedup, Dedup)
     options.check_choice("--on-error", on_error, OnError)
@@ -76,11 +80,15 @@ def ingest(
     if folder_kind(folder):
         CorpusManifest.read_to_update(folder, "ingest")  # refuses another kind of folder at once
     found = find_inputs(arguments, options.as_list(val), options.as_list(exclude), folder, format)
+    for files in found.files.values() if assumed_text else ():
+        files |= {label: replace(file, assumed_text=True) for label, file in files.items()}
+    record_paths = options.by_source("--records", options.as_list(records), found.files)
     fields = options.text_fields_by_source(options.as_list(text_field), found.files)
     encodings = options.by_source("--encoding", options.as_list(encoding), found.files)
     settings = {
         name: ReadSettings(
             text_fields=fields[name],
+            records=record_paths[name][-1] if record_paths[name] else None,
             text_mode=text_mode,
             separator=separator,
             encoding=options.check_encoding(encodings[name][-1]) if encodings[name] else None,
@@ -235,10 +243,23 @@ def _require_documents(manifest: CorpusManifest) -> None:
     if manifest.parts:
         return
     _report(manifest)
-    fix = "check the paths, --text-field and --min-chars"
-    if any(group.cut_at is not None for group in manifest.groups):
-        fix = "the first is larger than --max-bytes: raise that, or pass another --text-mode"
-    raise LmprepError(f"the inputs hold no document to keep; {fix}")
+    causes = [cause for group in manifest.groups for cause in _why_no_documents(group)]
+    raise LmprepError(f"the inputs hold no document to keep:{listed(causes, _SHOWN)}")
+
+
+def _why_no_documents(group: Group) -> Iterator[str]:
+    dropped = ", ".join(f"{count:,} {reason}" for reason, count in group.counts.dropped.items())
+    for each in group.inputs:
+        if each.size == 0:
+            yield f"{each.file} is empty (0 bytes); fetch or save it again"
+        elif each.file in group.binaries:
+            yield f"{each.file} holds binary data; if it is text, pass --format or --encoding"
+        elif group.cut_at is not None:
+            yield f"{each.file}: its first document is over --max-bytes; raise that"
+        elif dropped:
+            yield f"{each.file}: every record was dropped ({dropped}); check the options"
+        else:
+            yield f"{each.file} has no records: at most a header, blank lines or an empty list"
 
 
 def _list_passed_over(paths: list[str]) -> None:

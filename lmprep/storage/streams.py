@@ -5,8 +5,11 @@ import gzip
 import lzma
 import re
 import sys
+import tarfile
+import zipfile
 import zlib
 from collections.abc import Generator, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import PurePath
@@ -30,7 +33,16 @@ COMPRESSIONS = {
     "bz2": "bzip2",
     "xz": "xz",
 }
+MAX_EXPANSION, FREE_EXPANSION_BYTES = 200, 256 << 20  # of an archive: the larger of the two holds
 
+_DAMAGE = (
+    OSError,
+    lzma.LZMAError,
+    zlib.error,
+    zstd.ZstdError,
+    tarfile.TarError,
+    zipfile.BadZipFile,
+)
 _MAGIC = re.compile(
     rb"(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)|(?P<gzip>\x1f\x8b)|"
     rb"(?P<bzip2>BZh[1-9](?:1AY&SY|\x17rE8P\x90))|(?P<xz>\xfd7zXZ\x00)"
@@ -46,10 +58,12 @@ _OPENERS: dict[str, Any] = {
 
 @dataclass(frozen=True, slots=True)
 class Location:
-    address: str = field(repr=False)  # an absolute path, or a URL that may hold credentials
+    # An absolute path, or a URL that may hold credentials. A member of an archive has none.
+    address: str = field(repr=False)
     shown: str
     size: int | None
     version: str | None = None  # what a server says of the contents, such as an ETag
+    max_unpacked: int | None = None  # bytes; for a member of an archive
 
     @property
     def is_local(self) -> bool:
@@ -72,36 +86,59 @@ def compression_of(start: bytes) -> str | None:
     return match.lastgroup if match else None
 
 
-def read_blocks(location: Location) -> Generator[bytes]:
-    """The decompressed contents, in blocks that are never empty."""
-    with location.open() as file:
-        compression = compression_of(file.read(10))
-        empty = not file.tell()
+def refuse_lfs_pointer(start: bytes, shown: str) -> None:
+    if start.startswith(b"version https://git-lfs.github.com/spec/"):
+        raise LmprepError(f"{shown} is a Git LFS pointer; run `git lfs pull` to fetch it")
+
+
+def expands_too_far(shown: str) -> LmprepError:
+    return LmprepError(
+        f"{shown} expands past the limit for an archive, {MAX_EXPANSION} times its size or "
+        f"{FREE_EXPANSION_BYTES >> 20} MiB; if you trust it, unpack it first"
+    )
+
+
+@contextmanager
+def naming_damage(shown: str) -> Iterator[None]:
+    """The errors of the libraries that unpack name no file."""
+    try:
+        yield
+    except EOFError:
+        raise LmprepError(f"{shown} is truncated: it stops short; fetch it again") from None
+    except _DAMAGE as error:
+        if reason := getattr(error, "strerror", None):
+            raise LmprepError(f"cannot read {shown} ({reason})") from None
+        raise LmprepError(f"{shown} is truncated or damaged ({error}); fetch it again") from None
+
+
+@contextmanager
+def open_decompressed(location: Location) -> Iterator[BinaryIO]:
+    """It can seek; but if it is compressed, a seek backwards reads again from the start."""
+    with naming_damage(location.shown), location.open() as file:
+        start = file.read(64)
         file.seek(0)
-        promised = COMPRESSIONS.get(PurePath(location.shown).suffix[1:].lower())
-        if compression is None and promised:
-            if empty:
-                raise LmprepError(f"{location.shown} is truncated to 0 bytes; fetch it again")
+        refuse_lfs_pointer(start, location.shown)
+        if compression := compression_of(start):
+            with _OPENERS[compression](file) as stream:
+                yield stream
+        elif promised := COMPRESSIONS.get(PurePath(location.shown).suffix[1:].lower()):
+            if not start:
+                raise EOFError
             raise LmprepError(
                 f"{location.shown} is damaged, or is not the {promised} data that its name says; "
                 "fetch it again, or rename it"
             )
-        if compression is None:
-            yield from iter(lambda: file.read(BLOCK_BYTES), b"")
         else:
-            yield from _decompress(file, compression, location.shown)
+            yield file
 
 
-def _decompress(file: BinaryIO, compression: str, shown: str) -> Iterator[bytes]:
-    try:
-        with _OPENERS[compression](file) as stream:
-            yield from iter(lambda: stream.read(BLOCK_BYTES), b"")
-    except EOFError:
-        raise LmprepError(
-            f"{shown} is truncated: its {compression} stream stops short; fetch it again"
-        ) from None
-    except (OSError, lzma.LZMAError, zlib.error, zstd.ZstdError) as error:
-        raise LmprepError(f"{shown} is damaged ({compression}: {error}); fetch it again") from None
+def read_blocks(location: Location) -> Generator[bytes]:
+    """The decompressed contents, in blocks that are never empty."""
+    with open_decompressed(location) as stream:
+        while block := stream.read(BLOCK_BYTES):
+            if location.max_unpacked is not None and stream.tell() > location.max_unpacked:
+                raise expands_too_far(location.shown)
+            yield block
 
 
 def line_start(file: BinaryIO, offset: int) -> int:

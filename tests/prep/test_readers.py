@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from lmprep.errors import LmprepError
 from lmprep.prep.ingest import ingest
 from lmprep.prep.readers import columnar
-from lmprep.prep.readers.json_records import MAX_NESTING
+from lmprep.prep.readers.json_parsing import MAX_NESTING
 from lmprep.storage import streams
 from tests.prep.helpers import A, B, C, jsonl, origins, parquet, read, refusal, texts, write
 
@@ -300,3 +300,103 @@ def test_parquet_pages_are_checked_however_they_are_read(tmp_path, monkeypatch, 
     content = parquet({"text": ["one", "two", "three"]}, write_statistics=False, **options)
     assert read(tmp_path, "a.parquet", content)[0] == ["one", "two", "three"]
     assert "damaged" in refusal(tmp_path, "a.parquet", content.replace(b"three", b"threw"))
+
+
+@pytest.mark.parametrize("before", [0, 4000])
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (['"Come in, he said.', "Nobody moved.", 'It was ajar."'], None),
+        (['"Hello"', 'a 5" disk'], None),
+        (['"Hello"', '"a ""b"""'], ["Hello", 'a "b"']),
+        (['"two\nlines"', 'a 5" disk'], ["two\nlines", 'a 5" disk']),
+        (['"a\ttab"'], ["a\ttab"]),
+        (["one \r two"], None),
+    ],
+)
+def test_tsv_quoting_wherever_the_first_quote_falls(tmp_path, before, cells, expected):
+    plain = ["A plain sentence that goes on for a while, so that the file grows long."] * before
+    content = "id\ttext\tlabel\n" + "".join(f"1\t{cell}\tx\n" for cell in plain + cells)
+    assert read(tmp_path, "a.tsv", content)[0] == plain + (expected or cells)
+
+
+def test_a_broken_row_does_not_make_a_tsv_quoted(tmp_path):
+    content = 'id\ttext\n1\t"open\n2\tclosed"\nbroken\n'
+    found, counts = read(tmp_path, "a.tsv", content, on_error="skip")
+    assert (found, counts["dropped"]) == (['"open', 'closed"'], {"malformed": 1})
+
+
+SQUAD = {
+    "version": "é",
+    "data": [
+        {"title": "t", "paragraphs": [{"context": "a", "n": float("nan")}, {"context": "é中"}]},
+        {"paragraphs": []},
+        {"paragraphs": [{"context": "c"}], "after": [1, {"data": 2}]},
+    ],
+}
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+@pytest.mark.parametrize("block_bytes", [5, 1 << 18])
+def test_records_inside_an_object(tmp_path, monkeypatch, indent, block_bytes):
+    monkeypatch.setattr(streams, "BLOCK_BYTES", block_bytes)
+    content = json.dumps(SQUAD, indent=indent, ensure_ascii=False)
+    options = {"records": "data.paragraphs", "text_field": "context"}
+    assert read(tmp_path, "a.json", content, **options)[0] == ["a", "é中", "c"]
+    assert read(tmp_path, "b.jsonl", f"{content}\n{content}", **options)[1]["kept"] == 6
+    assert "truncated" in refusal(tmp_path, "c.json", content[:-1], **options)
+
+
+def test_records_that_are_not_where_they_are_said_to_be(tmp_path):
+    assert "--records" in refusal(tmp_path, "a.json", json.dumps(SQUAD))
+    assert "'version', 'data'" in refusal(tmp_path, "a.json", json.dumps(SQUAD), records="dat")
+    content = '[{"rows": [{"text": "a"}]},\n{"cols": []}]'
+    assert "line 2: no field 'rows'" in refusal(tmp_path, "b.json", content, records="rows")
+    found, counts = read(tmp_path, "b.json", content, records="b=rows", on_error="skip")
+    assert (found, counts["dropped"]) == (["a"], {"missing": 1})
+
+
+COLUMNS = json.dumps({"id": {"0": 7, "1": 8}, "body": {"0": "a", "1": "b"}})
+LINES = (A + B).decode()
+STORIES = "a\n<|endoftext|>\nb\n<|endoftext|>\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause", "options", "expected"),
+    [
+        ("a.json", COLUMNS, "orient", {"records": "body.*"}, ["a", "b"]),
+        ("a.txt", LINES, "--format jsonl", {"format": "jsonl"}, ["alpha", "beta"]),
+        ("a.txt", LINES, "--format text", {"format": "text"}, [LINES]),
+        ("a.txt", STORIES, "--text-mode separator", {"text_mode": "separator"}, ["a", "b"]),
+        ("a.txt", STORIES, "--text-mode file", {"text_mode": "file"}, [STORIES]),
+    ],
+    ids=range(5),
+)
+def test_what_is_ambiguous_is_refused_with_a_flag_that_works(
+    tmp_path, name, content, cause, options, expected
+):
+    assert cause in refusal(tmp_path, name, content, text_field="body", on_error="skip")
+    assert read(tmp_path, name, content, **options)[0] == expected
+
+
+def test_a_separator_that_first_comes_late_is_not_overlooked(tmp_path):
+    content = "a long story\n\n" * 30_000 + STORIES
+    assert "--separator" in refusal(tmp_path, "a.txt", content, text_mode="separator")
+
+
+def test_quotes_behind_backslashes_are_named(tmp_path):
+    assert "backslash" in refusal(tmp_path, "a.csv", 'id,text\n1,"She said \\"go\\", and left"\n')
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.jsonl", "", "is empty"),
+        ("a.txt", "", "is empty"),
+        ("a.csv", "id,text\n", "at most a header"),
+        ("a.json", "[]", "an empty list"),
+        ("a.jsonl", jsonl([None, ""]), "1 null, 1 empty"),
+    ],
+)
+def test_an_input_without_documents_is_named_with_the_cause(tmp_path, name, content, cause):
+    assert cause in refusal(tmp_path, name, content)

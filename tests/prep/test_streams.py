@@ -92,8 +92,10 @@ RAW = [b"alpha", b"caf\xe9 x", b"gamma"]
     ("name", "content"),
     [
         ("a.jsonl", b"".join(b'{"text":"%s"}\n' % text for text in RAW)),
-        ("a.json", b"[%s]" % b",".join(b'{"text":"%s"}' % text for text in RAW)),
+        ("a.json", b"[%s]" % b",\n".join(b'{"text":"%s"}' % text for text in RAW)),
         ("a.txt", b"\n".join(RAW)),
+        ("b.json", b"[%s]" % b",\n".join(b'"%s"' % text for text in RAW)),
+        ("a.csv", b"\n".join([b"text", *RAW])),
         ("a.parquet", parquet({"text": pa.array(RAW).view(pa.string())})),
         (
             "b.parquet",
@@ -106,17 +108,37 @@ RAW = [b"alpha", b"caf\xe9 x", b"gamma"]
             ),
         ),
     ],
-    ids=["jsonl", "json", "txt", "parquet", "struct"],
+    ids=["jsonl", "json", "txt", "strings", "csv", "parquet", "struct"],
 )
-def test_t5_invalid_utf8_is_repaired_with_a_warning(tmp_path, capsys, name, content):
-    found, counts = read(tmp_path, name, content, text_mode="line")
-    assert (found, counts["repaired"]) == (["alpha", "caf\ufffd x", "gamma"], 1)
-    assert f"{name}, row 1" in (warning := capsys.readouterr().err)
-    assert "--encoding" in warning
+def test_t5_invalid_utf8_is_malformed(tmp_path, name, content):
+    message = refusal(tmp_path, name, content, text_mode="line")
+    if name.endswith("parquet"):
+        assert "row 1: the text is not valid UTF-8" in message
+    else:
+        assert f"line {3 if name == 'a.csv' else 2}: " in message
+        assert "--encoding" in message
+    found, counts = read(tmp_path, name, content, text_mode="line", on_error="skip")
+    assert (found, counts["dropped"], counts["repaired"]) == (ABC[::2], {"malformed": 1}, 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "last", "mode"),
+    [
+        ("a.jsonl", b'{"text": "\xe9"}', "file"),
+        ("a.jsonl", b'{"text": "a", "other": "\xe9"}', "file"),
+        ("a.txt", b"\xe9", "file"),
+        ("a.txt", b"\xe9", "line"),
+        ("a.txt", b"\xe9", "separator"),
+    ],
+)
+def test_a_bad_byte_far_from_the_start_is_named_by_its_line(tmp_path, name, last, mode):
+    lines = prose(0, 3000)
+    start = jsonl(lines) if name == "a.jsonl" else "\n\n".join(lines[:1500]).encode() + b"\n\n"
+    assert "line 3001: bytes" in refusal(tmp_path, name, start + last + b"\n", text_mode=mode)
 
 
 def test_a_stored_replacement_character_is_no_repair(tmp_path):
-    assert read(tmp_path, "a.txt", b"\xef\xbf\xbd\n\xff", text_mode="line")[1]["repaired"] == 1
+    assert read(tmp_path, "a.jsonl", jsonl(["\ufffd", "\ud83d"]))[1]["repaired"] == 1
 
 
 ACCENTED = ["café “déjà vu” – 5 €", "naïve garçon"]
@@ -128,18 +150,28 @@ SAMPLES = {
 
 
 @pytest.mark.parametrize("name", SAMPLES)
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
-def test_unicode_encodings_need_no_flag(tmp_path, name, encoding):
-    assert read(tmp_path, name, SAMPLES[name].encode(encoding), text_mode="line")[0] == ACCENTED
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
+def test_a_bom_decides(tmp_path, name, encoding):
+    content = SAMPLES[name].encode(encoding)
+    for flag in (), "gbk":
+        assert read(tmp_path, name, content, text_mode="line", encoding=flag)[0] == ACCENTED
+
+
+@pytest.mark.parametrize("text", ["plain words", "простые слова"])
+def test_utf16_without_a_bom_is_refused_until_it_is_named(tmp_path, text):
+    content = text.encode("utf-16-be")
+    assert "utf-16-be" in refusal(tmp_path, "a.txt", content)
+    assert "byte order" in refusal(tmp_path, "a.txt", content, encoding="utf-16")
+    assert read(tmp_path, "a.txt", content, encoding="utf-16-be")[0] == [text]
 
 
 @pytest.mark.parametrize("name", SAMPLES)
 def test_a_code_page_is_refused_until_it_is_named(tmp_path, name):
     content, mode = SAMPLES[name].encode("cp1252"), {"text_mode": "line"}
-    assert "--encoding" in refusal(tmp_path, name, content, on_error="skip", **mode)
+    assert "--encoding" in refusal(tmp_path, name, content, **mode)
     assert read(tmp_path, name, content, encoding="windows-1252", **mode)[0] == ACCENTED
-    assert read(tmp_path, name, content, encoding="utf-8", **mode)[1]["repaired"] == 2
-    assert read(tmp_path, name, SAMPLES[name], encoding="cp1252", **mode)[0] == ACCENTED
+    assert "--encoding" in refusal(tmp_path, name, content, encoding="utf-8", **mode)
+    assert "--encoding" in refusal(tmp_path, name, content, encoding="ascii", **mode)
 
 
 def test_a_whole_file_in_a_code_page_is_a_record_that_can_be_skipped(tmp_path):
@@ -156,7 +188,8 @@ def test_a_chinese_code_page(tmp_path):
 
 
 def test_a_named_binary_file_is_refused(tmp_path):
-    assert "binary" in refusal(tmp_path, "a.txt", random.Random(0).randbytes(3000))
+    assert "bytes" in refusal(tmp_path, "a.txt", random.Random(0).randbytes(3000))
+    assert "binary" in refusal(tmp_path, "a.dat", random.Random(0).randbytes(3000))
     assert "convert" in refusal(tmp_path, "a.xlsx", b"PK\3\4")
     assert read(tmp_path, "b.txt", "a\0b")[0] == ["a\0b"]
 
@@ -176,3 +209,28 @@ def test_the_limit_on_a_document(tmp_path, monkeypatch, name, content, mode):
     monkeypatch.setattr(decoding, "MAX_DOCUMENT_BYTES", 2**20)
     message = refusal(tmp_path, name, content % ("x" * 2**22), text_mode=mode, on_error="skip")
     assert "limit of 1 MiB" in message
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "blank", "mode"),
+    [
+        ("a.jsonl", A, b"\n", "file"),
+        ("a.jsonl", A, b" \r\n" * 5000 + B, "file"),
+        ("a.json", b"[", b"\n", "file"),
+        ("a.csv", b"id,text\n", b",\n", "file"),
+        ("a.tsv", b"id\ttext\n", b"\t\n", "file"),
+        ("a.txt", b"", b"\r", "line"),
+        ("a.txt", b"", b"\n", "separator"),
+    ],
+    ids=range(7),
+)
+def test_the_limit_on_blank_lines(tmp_path, monkeypatch, name, start, blank, mode):
+    monkeypatch.setattr(decoding, "MAX_BLANK_LINES", 20_000)
+    content = zstd.compress(start + blank * (600_000 // len(blank)))
+    assert "limit of 20,000 blank" in refusal(tmp_path, f"{name}.zst", content, text_mode=mode)
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl.zst", "a.csv", "a.parquet"])
+def test_a_git_lfs_pointer_is_no_document(tmp_path, name):
+    pointer = "version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 123\n"
+    assert "git lfs pull" in refusal(tmp_path, name, pointer, on_error="skip")

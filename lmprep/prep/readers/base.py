@@ -1,6 +1,5 @@
 """What all readers share: the file or range to read, and its contents as UTF-8."""
 
-import codecs
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
@@ -17,14 +16,7 @@ from lmprep.storage.streams import Location, read_blocks, read_span
 
 STRINGS = (pa.string(), pa.large_string(), pa.string_view())
 SAMPLE_RECORDS = 1000  # how many records are searched for the text field
-NOT_UTF8 = (
-    "the file is not UTF-8. Name its encoding, such as --encoding cp1252 (Western Windows), "
-    "cp1251, gbk or shift_jis; --encoding utf-8 replaces each bad byte with U+FFFD"
-)
-
-
-class CodePageError(LmprepError):
-    """Fatal, unless the file is a single record, which can be skipped like any other."""
+_CONTROLS = bytes(set(range(32)) - set(b"\b\t\n\v\f\r\x1a\x1b"))
 
 
 class BinaryFileError(LmprepError):
@@ -38,6 +30,7 @@ class InputFile:
     format: Format
     held_out: bool = False
     named: bool = False  # by the user, as against found in a folder
+    assumed_text: bool = False  # neither --format text nor --text-mode file was written
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,6 +81,18 @@ def kept_columns(
     }
 
 
+def _refuse_binary(section: FileSection, head: bytes) -> None:
+    """As in Git, a NUL near the start means binary; but a name like a.txt allows a few."""
+    head = head[:8192]
+    named_as_text = section.file.format != "text" or FileName.of(section.shown).extension in PROSE
+    mostly_controls = len(head.translate(None, _CONTROLS)) < 0.6 * len(head)
+    if mostly_controls or (b"\0" in head and not named_as_text):
+        raise (LmprepError if named_as_text else BinaryFileError)(
+            f"{section.shown} holds binary data, or UTF-16 without a BOM; pass --format, or "
+            "--encoding utf-16-le or utf-16-be"
+        )
+
+
 def utf8_blocks(
     section: FileSection, settings: ReadSettings, *, by_lines: bool = False
 ) -> Iterator[bytes]:
@@ -96,23 +101,13 @@ def utf8_blocks(
     blocks: Iterator[bytes] = read_blocks(location)
     head = next(blocks, b"")
     encoding, bom_bytes = decoding.choose_encoding(head, settings.encoding)
-    if not encoding.startswith(("utf-16", "utf-32")):
-        as_text = section.file.format != "text" or FileName.of(location.shown).extension in PROSE
-        if decoding.looks_binary(head, named_as_text=as_text):
-            raise BinaryFileError(
-                f"{section.shown} holds binary data, not text; if its name misleads, pass --format "
-                "or --encoding"
-            )
-    if encoding == "utf-8" and not bom_bytes and settings.encoding is None:
-        spreadsheet = section.file.format in ("csv", "tsv")
-        if line := decoding.code_page_line(head, spreadsheet=spreadsheet):
-            raise CodePageError(f"{section.shown}, line {line}: {NOT_UTF8}")
+    blocks = decoding.to_utf8(chain([head[bom_bytes:]], blocks), encoding, section.shown)
+    head = next(blocks, b"")
+    _refuse_binary(section, head)
     if section.span:
         blocks = read_span(location, section.span, whole_lines=True)
-        head, bom_bytes = next(blocks, b""), 0 if section.span[0] else bom_bytes
-    blocks = chain([head[bom_bytes:]], blocks)
-    if encoding != "utf-8":
-        blocks = map(decoding.to_bytes, codecs.iterdecode(blocks, encoding, decoding.MARK_BAD))
+        head = next(blocks, b"")[0 if section.span[0] else bom_bytes :]
+    blocks = decoding.limit_blank_lines(chain([head], blocks), section.shown)
     if by_lines and not section.span and b"\n" not in head and b"\r" in head[:-1]:
         return (block.replace(b"\r\n", b"\n").replace(b"\r", b"\n") for block in blocks)
     return blocks

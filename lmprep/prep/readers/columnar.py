@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, BinaryIO
 
@@ -13,7 +13,7 @@ from lmprep.errors import LmprepError
 from lmprep.prep.corpus import ReadSettings
 from lmprep.prep.readers.base import STRINGS, FileSection, RawBatch, kept_column
 from lmprep.prep.readers.fields import Fault, TextFields, Value, no_such_field, top_name, value_at
-from lmprep.storage.streams import BLOCK_BYTES, compression_of, read_blocks
+from lmprep.storage.streams import BLOCK_BYTES, compression_of, read_blocks, refuse_lfs_pointer
 
 _BATCH_BYTES = 4 << 20
 _WHOLE_GROUP_BYTES = 16 << 20
@@ -29,11 +29,8 @@ def _opened(section: FileSection) -> Iterator[BinaryIO]:
         # Parquet asks for just the column chunks that it needs.
         file = stack.enter_context(location.open(read_ahead=section.file.format != "parquet"))
         start = file.read(64)
-        if start.startswith(b"version https://git-lfs"):
-            raise LmprepError(
-                f"{section.shown} is a Git LFS pointer; run `git lfs pull` to fetch it"
-            )
-        if compression_of(start):
+        refuse_lfs_pointer(start, section.shown)
+        if compression_of(start) or not location.address:
             file = stack.enter_context(tempfile.TemporaryFile())
             file.writelines(read_blocks(location))
         elif location.is_local:
@@ -182,14 +179,25 @@ def _python_records(batch: pa.RecordBatch) -> list[dict[str, Any]]:
         return list(pa.record_batch(columns, batch.schema.names).to_pylist(maps_as_pydicts=maps))
 
 
+def _text(record: dict[str, Any], fields: TextFields) -> Value:
+    try:
+        text = fields.text_of(record)
+        return text.decode() if isinstance(text, bytes) else text
+    except UnicodeDecodeError:
+        return Fault("malformed", "the text is not valid UTF-8")
+
+
 def _texts(row: int, batch: pa.RecordBatch, fields: TextFields) -> list[Value] | pa.Array:
     if len(fields.paths) == 1 and fields.paths[0] in batch.schema.names:
         column = batch[fields.paths[0]]
         if pa.types.is_dictionary(column.type):
             column = column.dictionary.cast(pa.large_binary()).take(column.indices)
         if column.type in _TEXT_TYPES:
-            return column.cast(pa.large_binary())
-    texts = map(fields.text_of, _python_records(batch))
+            binary = column.cast(pa.large_binary())
+            with suppress(pa.ArrowInvalid):
+                binary.view(pa.large_string()).validate(full=True)
+                return binary
+    texts = (_text(record, fields) for record in _python_records(batch))
     return [t.at(f"row {n}") if isinstance(t, Fault) else t for n, t in enumerate(texts, row)]
 
 

@@ -2,9 +2,11 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
+from typing import Any
 
 from lmprep.errors import LmprepError
 from lmprep.prep.corpus import ReadSettings
@@ -15,6 +17,9 @@ from lmprep.storage.streams import BLOCK_BYTES
 
 _HEADER_SEARCH_ROWS = 30
 _NO_DELIMITER = "\ud800"  # decoded text never holds it
+_INNER_CR = "\ud801"  # stands in for a CR that ends no row, which `csv` would refuse
+_QUOTED_CELL = re.compile(r'[^"]*+| ?"(?:[^"]++|"")*+"')
+_QUOTING = """in a quoted cell, write " as "", not with a backslash (Spark: option escape='"')"""
 
 
 @dataclass(frozen=True)
@@ -73,19 +78,28 @@ def _find_header(head: str, section: FileSection, fields: list[str]) -> _Header 
         return detect_fields(header.names) is not None
 
     headers = list(filter(has_text, headers)) or headers
-    return min(headers, key=lambda h: (_filled(h.cells) < 2, h.lines), default=None)
+    best = min(headers, key=lambda h: (_filled(h.cells) < 2, h.lines), default=None)
+    if best and decoding.SURROGATE.search("".join(best.cells)):
+        raise LmprepError(f"{section.shown}, line {best.lines}: {decoding.BAD_BYTES.detail}")
+    return best
+
+
+def _line(data: bytes) -> str:
+    text = data.decode(errors="surrogateescape")
+    inner = text.rstrip("\r\n").count("\r") if "\r" in text else 0
+    return text.replace("\r", _INNER_CR, inner) if inner else text
 
 
 def _open(section: FileSection, settings: ReadSettings) -> tuple[str, Iterator[str]]:
-    """The start of the file, and all its lines."""
+    """The start of the file, and all its lines. A bare CR ends rows only if it ends the first."""
     blocks = utf8_blocks(section, settings, by_lines=True)
     head = next(blocks, b"")
-    lines = (
-        line.decode(errors=decoding.MARK_BAD)
-        for block in decoding.whole_lines(chain([head], blocks), section.shown)
-        for line in b"".join(block).splitlines(keepends=True)  # a bare CR ends a row too
-    )
-    return head.decode(errors=decoding.MARK_BAD), lines
+    lines = chain.from_iterable(decoding.whole_lines(chain([head], blocks), section.shown))
+    first_lines = io.BytesIO(head).readlines() or [b""]
+    if b"\r" in first_lines[0].rstrip(b"\r\n"):
+        lines = chain.from_iterable(line.splitlines(keepends=True) for line in lines)
+        first_lines = head.splitlines(keepends=True)
+    return "".join(map(_line, first_lines)), map(_line, lines)
 
 
 def field_names(section: FileSection, settings: ReadSettings) -> list[str] | None:
@@ -93,36 +107,58 @@ def field_names(section: FileSection, settings: ReadSettings) -> list[str] | Non
     return header.names if header else None
 
 
-def _is_unquoted(head: str, header: _Header) -> bool:
-    """Many programs write TSV with no quoting, so that a cell may start with a lone quote mark."""
-    lines = head.split("\n")[header.lines : -1 if len(head) >= BLOCK_BYTES // 4 else None]
-    tabs = {line.count("\t") for line in lines if line.strip()}
-    if header.delimiter != "\t" or tabs != {len(header.cells) - 1}:
-        return False
-    reader = csv.reader(lines, delimiter="\t", strict=True)
-    try:
-        rows = sum(1 for _ in reader)
-    except csv.Error:
-        return True
-    return rows < len(lines) and len(header.cells) > 1
-
-
-def _rows(
-    section: FileSection, head: str, lines: Iterator[str], header: _Header
-) -> Iterator[tuple[int, list[str] | Fault]]:
-    """The rows below the header, each with the line that it starts on."""
-    reader = csv.reader(
-        islice(lines, header.lines, None),
+def _reader(lines: Iterable[str], header: _Header, *, quoted: bool) -> Any:
+    return csv.reader(
+        lines,
         # One column shows no delimiter, and a spreadsheet quotes only the one that it uses.
         delimiter=header.delimiter if len(header.cells) > 1 else _NO_DELIMITER,
-        quoting=csv.QUOTE_NONE if _is_unquoted(head, header) else csv.QUOTE_MINIMAL,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
         skipinitialspace=header.spaced,
         strict=True,
     )
+
+
+def _is_quoted(lines: Iterator[str], header: _Header) -> bool:
+    """Many programs write TSV with no quoting, so that a cell may start with a lone quote mark.
+
+    The whole file decides. It is quoted if every quote mark is part of a quoted cell of one line,
+    or else if more of its rows come out right that way.
+    """
+    width, has_loose_quote = len(header.cells), False
+    bad_unquoted = bad_quoted = 0
+
+    def watched() -> Iterator[str]:
+        nonlocal bad_unquoted, has_loose_quote
+        for line in islice(lines, header.lines, None):
+            bad_unquoted += line.count("\t") + 1 != width and not line.isspace()
+            if not has_loose_quote and '"' in line:
+                cells = line.rstrip("\r\n").split("\t")
+                has_loose_quote = not all(map(_QUOTED_CELL.fullmatch, cells))
+            yield line
+
+    reader = _reader(watched(), header, quoted=True)
+    while True:
+        try:
+            row = next(reader)
+            bad_quoted += len(row) != width and _filled(row) > 0
+        except StopIteration:
+            break
+        except csv.Error:
+            bad_quoted += 1
+    if width == 1:  # any line is a row, so only the quoted reading can fail
+        return not bad_quoted
+    return not has_loose_quote or bad_quoted < bad_unquoted
+
+
+def _rows(
+    section: FileSection, lines: Iterator[str], header: _Header, *, quoted: bool
+) -> Iterator[tuple[int, list[str] | Fault]]:
+    """The rows below the header, each with the line that it starts on."""
+    reader = _reader(islice(lines, header.lines, None), header, quoted=quoted)
     while True:
         line = header.lines + reader.line_num + 1
         try:
-            yield line, next(reader)
+            yield line, _decoded(next(reader))
         except StopIteration:
             return
         except csv.Error:
@@ -131,9 +167,18 @@ def _rows(
                 raise LmprepError(
                     f"{section.shown}, line {line}: a quote opened here is not closed properly "
                     f"within the limit of {decoding.MAX_DOCUMENT_BYTES // 2**20} MiB, so the rows "
-                    'after it cannot be told apart; close it, and write " as "" in a cell'
+                    f"after it cannot be told apart; close it, and {_QUOTING}"
                 ) from None
-            yield line, Fault("malformed", 'a misplaced quote; inside a quoted cell, write " as ""')
+            yield line, Fault("malformed", f"a misplaced quote; {_QUOTING}")
+
+
+def _decoded(row: list[str]) -> list[str] | Fault:
+    try:
+        "".join(row).encode()
+    except UnicodeEncodeError:
+        row = [cell.replace(_INNER_CR, "\r") for cell in row]
+        return decoding.BAD_BYTES if any(map(decoding.SURROGATE.search, row)) else row
+    return row
 
 
 def _columns(section: FileSection, header: _Header, fields: list[str]) -> dict[str, int]:
@@ -159,23 +204,24 @@ def _is_record(row: list[str], header: _Header) -> bool:
 
 
 def _record_batches(
-    rows: Iterator[tuple[int, list[str] | Fault]], header: _Header
+    rows: Iterator[tuple[int, list[str] | Fault]], header: _Header, shown: str
 ) -> Iterator[tuple[list[list[str] | Fault], int]]:
     """The rows that are records, some at a time, and their size."""
     batch: list[list[str] | Fault] = []
-    size, width = 0, header.width
+    size, blanks, width = 0, 0, header.width
     for line, row in rows:
         if isinstance(row, Fault):
             batch.append(row.at(f"line {line}"))
         elif not _is_record(row, header):
-            continue
+            if (blanks := blanks + 1) > decoding.MAX_BLANK_LINES:
+                raise decoding.too_blank(shown)
         elif len(row) < width or any(row[width:]):
             detail = f"{len(row)} fields, but the header has {width}"
             hint = f"; quote cells that hold {header.delimiter!r} or a line end"
             batch.append(Fault("malformed", detail + hint, f"line {line}"))
         else:
             batch.append(row)
-            size += sum(map(len, row))
+            size, blanks = size + sum(map(len, row)), 0
         if size + 64 * len(batch) >= BLOCK_BYTES:
             yield batch, size
             batch, size = [], 0
@@ -200,8 +246,9 @@ def read(section: FileSection, settings: ReadSettings) -> Iterator[RawBatch]:
             return row[positions[fields.paths[0]]]
         return fields.text_of({name: row[n] for name, n in positions.items() if n < width})
 
-    first_row = 0
-    for rows, size in _record_batches(_rows(section, head, lines, header), header):
+    quoted = header.delimiter != "\t" or _is_quoted(_open(section, settings)[1], header)
+    numbered, first_row = _rows(section, lines, header, quoted=quoted), 0
+    for rows, size in _record_batches(numbered, header, section.shown):
         texts = [row if isinstance(row, Fault) else text_of(row) for row in rows]
         columns = {
             name: kept_column(section, field, _cells(rows, header, field.path))

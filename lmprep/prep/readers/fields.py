@@ -24,7 +24,7 @@ class Fault:
         return Fault(self.reason, self.detail, place)
 
 
-Value = str | bytes | None | Fault
+Value = str | bytes | None | Fault  # bytes are valid UTF-8; a str may hold lone surrogates
 
 
 def detect_fields(names: Iterable[str]) -> list[str] | None:
@@ -154,7 +154,7 @@ class TextFields:
 
     def _join(self, values: list[Any]) -> str:
         parts = (
-            leaf.decode(errors="surrogateescape") if isinstance(leaf, bytes) else leaf
+            leaf.decode() if isinstance(leaf, bytes) else leaf
             for leaf in leaves(values)
             if isinstance(leaf, _TEXT)
         )

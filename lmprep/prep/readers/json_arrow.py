@@ -25,6 +25,7 @@ def plain_texts(lines: list[bytes], paths: list[str]) -> pa.Array | None:
         unexpected_field_behavior="ignore",
     )
     try:
+        pa.array([block], pa.large_binary()).cast(pa.large_string())  # bad bytes in any field
         [texts] = json.read_json(pa.BufferReader(block), reading, parsing).column(0).chunks
         texts.validate(full=True)  # some versions of Arrow let lone surrogates through
     except ValueError:

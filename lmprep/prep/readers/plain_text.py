@@ -4,82 +4,117 @@ import re
 from collections.abc import Iterator
 from itertools import chain
 
+from lmprep.errors import LmprepError
 from lmprep.prep.corpus import ReadSettings
+from lmprep.prep.file_names import FileName
 from lmprep.prep.readers import decoding
-from lmprep.prep.readers.base import (
-    NOT_UTF8,
-    CodePageError,
-    FileSection,
-    RawBatch,
-    kept_columns,
-    utf8_blocks,
-)
+from lmprep.prep.readers.base import FileSection, RawBatch, kept_columns, utf8_blocks
 from lmprep.prep.readers.fields import Fault, Value
+from lmprep.prep.readers.json_parsing import parse_record
 
-_END_OF_TEXT = "<|endoftext|>"
-_BLANK_LINES = re.compile(rb"\n(?:[ \t]*\r?\n)+")
+_END_OF_TEXT = b"<|endoftext|>"
+_END_OF_TEXT_LINE = re.compile(rb"\n<\|endoftext\|>\r?\n\s*\S")
+_BLANK_LINES = re.compile(rb"\n(?:[ \t]*\r?\n)++")
 _SPLIT_IT = "pass --text-mode line or --text-mode separator to make several of it"
 
 
 def read(section: FileSection, settings: ReadSettings) -> Iterator[RawBatch]:
     modes = {"file": _read_whole, "line": _read_lines, "separator": _read_separated}
-    for records in modes[settings.text_mode](section, settings):
+    blocks = utf8_blocks(section, settings, by_lines=settings.text_mode != "file")
+    head = next(blocks, b"")
+    if head.startswith(b"{") and _may_mislead(section) and not section.first_row:
+        _refuse_json_lines(section, head)
+    for records in modes[settings.text_mode](section, settings, chain([head], blocks)):
         yield records._replace(columns=kept_columns(section, settings, records.values))  # all null
 
 
-def _read_whole(section: FileSection, settings: ReadSettings) -> Iterator[RawBatch]:
-    blocks, size = [], 0
-    try:
-        decoded = utf8_blocks(section, settings)
-    except CodePageError:
-        yield RawBatch(0, [Fault("malformed", NOT_UTF8, "row 0")], 0)
-        return
-    for block in decoded:
-        blocks.append(block)
+def _may_mislead(section: FileSection) -> bool:
+    """Data sets of every kind are saved as .txt. A script or a page is what its name says."""
+    return section.file.assumed_text and FileName.of(section.shown).extension in ("txt", "text", "")
+
+
+def _refuse_json_lines(section: FileSection, head: bytes) -> None:
+    first, _, rest = head.partition(b"\n")
+    if rest.lstrip()[:1] in (b"{", b"") and isinstance(parse_record(first), dict):
+        raise LmprepError(
+            f"{section.shown} is named like text, but holds JSON Lines; pass --format jsonl to "
+            "read its records, or --format text to take it as it is"
+        )
+
+
+def _read_whole(
+    section: FileSection, _: ReadSettings, blocks: Iterator[bytes]
+) -> Iterator[RawBatch]:
+    held, size = [], 0
+    for block in blocks:
+        held.append(block)
         size += len(block)
         if size > decoding.MAX_DOCUMENT_BYTES:
             raise decoding.too_large(section.shown, _SPLIT_IT)
-    text = b"".join(blocks)
-    blocks.clear()
-    yield RawBatch(0, [text], size)
+    text = b"".join(held)
+    held.clear()
+    if _END_OF_TEXT_LINE.search(text) and _may_mislead(section):
+        raise LmprepError(
+            f"{section.shown} has <|endoftext|> lines between its texts; pass --text-mode "
+            "separator to make a document of each, or --text-mode file to keep it as one"
+        )
+    yield RawBatch(0, [decoding.checked(text, 1)], size)
 
 
-def _read_lines(section: FileSection, settings: ReadSettings) -> Iterator[RawBatch]:
-    row, blocks = section.first_row, utf8_blocks(section, settings, by_lines=True)
+def _read_lines(
+    section: FileSection, _: ReadSettings, blocks: Iterator[bytes]
+) -> Iterator[RawBatch]:
+    row = section.first_row
     for lines in decoding.whole_lines(blocks, section.shown, section.first_line):
-        texts: list[Value] = [line.removesuffix(b"\n").removesuffix(b"\r") for line in lines]
-        yield RawBatch(row, texts, sum(map(len, lines)))
+        texts = [line.removesuffix(b"\n").removesuffix(b"\r") for line in lines]
+        values: list[Value] = [*texts]
+        if isinstance(decoding.checked(b"".join(lines), row + 1), Fault):
+            values = [decoding.checked(text, line) for line, text in enumerate(texts, row + 1)]
+        yield RawBatch(row, values, sum(map(len, lines)))
         row += len(lines)
 
 
 def _separator(text: str | None, head: bytes) -> re.Pattern[bytes]:
-    if text is None and _END_OF_TEXT.encode() not in head:
+    if text is None and _END_OF_TEXT not in head:
         return _BLANK_LINES
-    lines = decoding.to_bytes(text or _END_OF_TEXT).replace(b"\r\n", b"\n").split(b"\n")
-    return re.compile(rb"\r?\n".join(map(re.escape, lines)))
+    wanted = text.encode(errors="surrogateescape") if text else _END_OF_TEXT
+    return re.compile(rb"\r?\n".join(map(re.escape, wanted.replace(b"\r\n", b"\n").split(b"\n"))))
 
 
-def _read_separated(section: FileSection, settings: ReadSettings) -> Iterator[RawBatch]:
+def _between(text: bytearray, line: int) -> Value:
     """The line ends next to a separator belong to it, not to the documents."""
-    blocks = utf8_blocks(section, settings, by_lines=True)
-    head = next(blocks, b"")
+    kept = text.lstrip(b"\r\n")
+    line += text.count(b"\n", 0, len(text) - len(kept))
+    return decoding.checked(bytes(kept.rstrip(b"\r\n")), line)
+
+
+def _read_separated(
+    section: FileSection, settings: ReadSettings, blocks: Iterator[bytes]
+) -> Iterator[RawBatch]:
+    head = next(blocks)
     separator = _separator(settings.separator, head)
     overlap = 2 * len(settings.separator or _END_OF_TEXT) * 4 + 4096
-    row, rest = 0, bytearray()
+    row, line, rest = 0, 1, bytearray()
     for block in chain([head], blocks, [None]):
         searched = max(len(rest) - overlap, 0)
         rest += block or b""
+        if separator is _BLANK_LINES and rest.find(_END_OF_TEXT, searched) >= 0:
+            raise LmprepError(
+                f"{section.shown} has <|endoftext|>, but only far from its start; pass "
+                "--separator '<|endoftext|>', or --separator '\\n\\n' to split at blank lines"
+            )
         texts: list[Value] = []
         start = 0
         for match in separator.finditer(rest, searched):
             if block is not None and len(rest) - match.end() < 256:
                 break  # the next block may lengthen this run of blank lines
-            texts.append(bytes(rest[start : match.start()].strip(b"\r\n")))
+            texts.append(_between(rest[start : match.start()], line))
+            line += rest.count(b"\n", start, match.end())
             start = match.end()
         rest = rest[start:] if start else rest
         if len(rest) > decoding.MAX_DOCUMENT_BYTES:
             raise decoding.too_large(f"{section.shown}, row {row},", "check --separator")
-        if block is None and (last := rest.strip(b"\r\n")):
-            texts.append(bytes(last))
+        if block is None and (last := _between(rest, line)):
+            texts.append(last)
         yield RawBatch(row, texts, start)
         row += len(texts)

@@ -5,7 +5,7 @@ from contextlib import closing
 
 from lmprep.errors import LmprepError
 from lmprep.prep.corpus import Format, ReadSettings
-from lmprep.prep.readers import columnar, decoding, delimited, json_records, plain_text
+from lmprep.prep.readers import columnar, decoding, delimited, json_records, plain_text, wet
 from lmprep.prep.readers.base import FileSection, InputFile, RawBatch
 from lmprep.prep.readers.fields import detect_fields, quoted_names
 from lmprep.storage.streams import BLOCK_BYTES, Location, compression_of, read_blocks
@@ -18,6 +18,7 @@ _READERS = {
     "csv": delimited,
     "tsv": delimited,
     "text": plain_text,
+    "wet": wet,
 }
 
 
@@ -28,7 +29,7 @@ def read_records(section: FileSection, settings: ReadSettings) -> Iterator[RawBa
 def choose_text_fields(files: list[InputFile], settings: ReadSettings) -> list[str]:
     """The fields asked for, or else those that the first file with records makes plain."""
     for file in files:
-        if file.format == "text":
+        if file.format in ("text", "wet"):
             continue
         names = _READERS[file.format].field_names(FileSection(file), settings)
         if names is None:
@@ -40,6 +41,8 @@ def choose_text_fields(files: list[InputFile], settings: ReadSettings) -> list[s
             hint += ". Token ids go through `lmprep import`"
         elif file.format in ("csv", "tsv"):
             hint += ". If it has no header row, add one"
+        elif file.format in ("json", "jsonl"):
+            hint += ". If the records are a list inside an object, pass --records FIELD"
         raise LmprepError(
             f"cannot tell which field of {file.location.shown} holds the text; it has "
             f"{quoted_names(names)}. {hint}"
@@ -55,6 +58,8 @@ def sniff_format(location: Location) -> Format:
         return "parquet"
     if head.startswith(b"ARROW1"):
         return "arrow"
+    if head.startswith(b"WARC/1."):
+        return "wet"
     first_line = head.partition(b"\n")[0].rstrip()
     is_object = first_line.endswith(b"}") or len(first_line) == BLOCK_BYTES
     return "jsonl" if first_line.startswith(b'{"') and is_object else "text"
@@ -66,7 +71,7 @@ def can_split(file: InputFile, settings: ReadSettings) -> bool:
         # A plain web server may not serve ranges, and every task would then download it all.
         url = file.location.shown.lower()
         return url.endswith(".parquet") and not url.startswith("http")
-    by_lines = file.format in ("jsonl", "json") or (
+    by_lines = (file.format in ("jsonl", "json") and not settings.records) or (
         file.format == "text" and settings.text_mode == "line"
     )
     if not file.location.is_local or not (by_lines or file.format == "parquet"):

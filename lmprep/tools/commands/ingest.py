@@ -31,8 +31,16 @@ def _unescape(context: click.Context, parameter: click.Parameter, text: str | No
     metavar="[SOURCE=]FIELD",
     help="The field with the text; a,b joins two, a.b is nested.  [default: detected]",
 )
-@choice_option(
-    "--text-mode", ["file", "line", "separator"], "What makes a document in a text file."
+@click.option(
+    "--records",
+    multiple=True,
+    metavar="[SOURCE=]PATH",
+    help="The list of records inside a JSON object, such as data or data.paragraphs.",
+)
+@click.option(
+    "--text-mode",
+    type=click.Choice(["file", "line", "separator"]),
+    help="What makes a document in a text file.  [default: file]",
 )
 @click.option(
     "--separator",
@@ -41,14 +49,14 @@ def _unescape(context: click.Context, parameter: click.Parameter, text: str | No
 )
 @click.option(
     "--format",
-    type=click.Choice(["parquet", "arrow", "jsonl", "json", "csv", "tsv", "text"]),
+    type=click.Choice(["parquet", "arrow", "jsonl", "json", "csv", "tsv", "text", "wet"]),
     help="Read every input as this.  [default: by its name]",
 )
 @click.option(
     "--encoding",
     multiple=True,
     metavar="[SOURCE=]NAME",
-    help="Of files that are not Unicode, such as cp1252 or gbk.",
+    help="Of text files without a BOM, such as cp1252 or gbk.  [default: utf-8]",
 )
 @click.option("--val", multiple=True, metavar="NAME=PATH", help="A source's own held-out files.")
 @click.option(
