@@ -255,7 +255,7 @@ def _why_no_documents(group: Group) -> Iterator[str]:
         elif each.file in group.binaries:
             yield f"{each.file} holds binary data; if it is text, pass --format or --encoding"
         elif group.cut_at is not None:
-            yield f"{each.file}: its first document is over --max-bytes; raise that"
+            yield f"{each.file}: the first document is larger than --max-bytes; raise that"
         elif dropped:
             yield f"{each.file}: every record was dropped ({dropped}); check the options"
         else:
