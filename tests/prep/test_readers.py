@@ -349,6 +349,7 @@ def test_records_inside_an_object(tmp_path, monkeypatch, indent, block_bytes):
 
 def test_records_that_are_not_where_they_are_said_to_be(tmp_path):
     assert "--records" in refusal(tmp_path, "a.json", json.dumps(SQUAD))
+    assert "--records" in refusal(tmp_path, "a.json", json.dumps(SQUAD), text_field="context")
     assert "'version', 'data'" in refusal(tmp_path, "a.json", json.dumps(SQUAD), records="dat")
     content = '[{"rows": [{"text": "a"}]},\n{"cols": []}]'
     assert "line 2: no field 'rows'" in refusal(tmp_path, "b.json", content, records="rows")

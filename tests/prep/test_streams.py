@@ -216,17 +216,18 @@ def test_the_limit_on_a_document(tmp_path, monkeypatch, name, content, mode):
     [
         ("a.jsonl", A, b"\n", "file"),
         ("a.jsonl", A, b" \r\n" * 5000 + B, "file"),
+        ("a.jsonl", A, b" " * 9999 + b"\n", "file"),
         ("a.json", b"[", b"\n", "file"),
         ("a.csv", b"id,text\n", b",\n", "file"),
         ("a.tsv", b"id\ttext\n", b"\t\n", "file"),
         ("a.txt", b"", b"\r", "line"),
         ("a.txt", b"", b"\n", "separator"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_the_limit_on_blank_lines(tmp_path, monkeypatch, name, start, blank, mode):
     monkeypatch.setattr(decoding, "MAX_BLANK_LINES", 20_000)
-    content = zstd.compress(start + blank * (600_000 // len(blank)))
+    content = zstd.compress(start + blank * (3_000_000 // len(blank)))
     assert "limit of 20,000 blank" in refusal(tmp_path, f"{name}.zst", content, text_mode=mode)
 
 

@@ -15,6 +15,7 @@ from lmprep.prep.readers.fields import Fault
 
 MAX_DOCUMENT_BYTES = 256 * 2**20
 MAX_BLANK_LINES = 2_000_000  # nearly twice the rows of a spreadsheet
+_BLANK_LINE_BYTES = 128  # a longer one counts as several
 SURROGATE = re.compile("[\ud800-\udfff]")
 BAD_BYTES = Fault(
     "malformed",
@@ -81,7 +82,7 @@ def limit_blank_lines(blocks: Iterable[bytes], shown: str) -> Iterator[bytes]:
     for block in blocks:
         data = np.frombuffer(block, np.uint8)
         if len(block) > 4096 and np.count_nonzero(data > ord(" ")) < len(block) // 100:
-            lines += max(block.count(b"\n"), block.count(b"\r"))
+            lines += max(block.count(b"\n"), block.count(b"\r"), len(block) // _BLANK_LINE_BYTES)
             if lines > MAX_BLANK_LINES:
                 raise too_blank(shown)
         yield block

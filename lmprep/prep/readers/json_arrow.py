@@ -19,13 +19,15 @@ def plain_texts(lines: list[bytes], paths: list[str]) -> pa.Array | None:
     if not all(line[:1] == b"{" and line.endswith((b"}\n", b"}\r\n", b"}")) for line in lines):
         return None
     block = b"".join(lines)
+    bounds = pa.array([0, len(block)], pa.int64()).buffers()[1]
+    whole = pa.LargeStringArray.from_buffers(1, bounds, pa.py_buffer(block))
     reading = json.ReadOptions(use_threads=False, block_size=len(block) + 1)
     parsing = json.ParseOptions(
         explicit_schema=pa.schema([(paths[0], pa.large_string())]),
         unexpected_field_behavior="ignore",
     )
     try:
-        pa.array([block], pa.large_binary()).cast(pa.large_string())  # bad bytes in any field
+        whole.validate(full=True)  # Arrow overlooks bad bytes in the fields that it ignores
         [texts] = json.read_json(pa.BufferReader(block), reading, parsing).column(0).chunks
         texts.validate(full=True)  # some versions of Arrow let lone surrogates through
     except ValueError:

@@ -135,7 +135,10 @@ def field_names(section: FileSection, settings: ReadSettings) -> list[str] | Non
 
 def _text(value: Any, line: int, fields: TextFields, *, strings: bool) -> Value:
     if isinstance(value, dict):
-        value = fields.text_of(value)
+        record, value = value, fields.text_of(value)
+        if isinstance(value, Fault) and any(isinstance(each, list) for each in record.values()):
+            hint = "; if a list in it holds the records, pass --records FIELD"
+            value = Fault(value.reason, value.detail + hint)
     elif not isinstance(value, Fault) and not (strings and isinstance(value, str | None)):
         value = Fault("malformed", f"the record is {describe(value)}, not a JSON object")
     return value.at(f"line {line}") if isinstance(value, Fault) else value
