@@ -15,7 +15,7 @@ from lmprep.progress import note
 from lmprep.storage.files import hash_json, new_hash, write_atomic
 from lmprep.storage.manifests import FileRecord
 from lmprep.tokenize.compiled.encoder import ChunkEncoder
-from lmprep.tokenize.compiled.pieces import Pieces
+from lmprep.tokenize.compiled.pieces import Obstacle, Pieces
 from lmprep.tokenize.info import TokenizerInfo, TokenizerKind
 
 Ids = Sequence[int] | np.ndarray
@@ -105,8 +105,8 @@ class LibraryTokenizer(Tokenizer):
     _starting = threading.Lock()
 
     @abstractmethod
-    def _compilable(self) -> Pieces | str:
-        """The vocabulary for the compiled encoder, or a clause that says why there is none."""
+    def _compilable(self) -> Pieces | Obstacle:
+        """The vocabulary for the compiled encoder, or why there is none."""
 
     @abstractmethod
     def _library_name(self) -> str: ...
@@ -116,8 +116,8 @@ class LibraryTokenizer(Tokenizer):
 
     @cached_property
     def _compiled(self) -> ChunkEncoder | None:
-        if isinstance(pieces := self._compilable(), str):
-            note(f"Encoding with {self._library_name()}, as this tokenizer {pieces}")
+        if isinstance(pieces := self._compilable(), Obstacle):
+            note(f"Encoding with {self._library_name()}, as this tokenizer {pieces.value}")
             return None
         return ChunkEncoder(pieces, self.dtype)
 

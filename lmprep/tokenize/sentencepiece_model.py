@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -12,62 +11,10 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[att
 
 from lmprep.errors import LmprepError
 from lmprep.tokenize.base import Ids, LibraryTokenizer, separator_id
-from lmprep.tokenize.compiled.pieces import MAX_BYTES, Pieces
+from lmprep.tokenize.compiled.pieces import Obstacle, Pieces
 from lmprep.tokenize.info import MODEL_NAME
-
-SPACE_MARK = "\u2581"  # how SentencePiece writes a space
-
-
-def is_lossless(model: Any) -> bool:
-    """Whether the model's settings keep every byte of a text."""
-    normalizer = model.normalizer_spec
-    return bool(
-        model.trainer_spec.byte_fallback
-        and not normalizer.precompiled_charsmap
-        and not normalizer.remove_extra_whitespaces
-    )
-
-
-def model_pieces(model: Any) -> Pieces | str:
-    """What the compiled encoder needs of a model, or the setting that keeps the model from it."""
-    trainer, normalizer, kinds = model.trainer_spec, model.normalizer_spec, model.SentencePiece
-    texts, all_scores, all_types = zip(
-        *map(attrgetter("piece", "score", "type"), model.pieces), strict=True
-    )
-    scores, types = np.array(all_scores, np.float32), np.array(all_types)
-    ids = np.flatnonzero(types == kinds.NORMAL).tolist()
-    marked = "\0".join([texts[number] for number in ids])  # no piece holds a NUL
-    # The library rewrites the spaces of every text; rewriting the pieces once is the same.
-    spellings = marked.replace(SPACE_MARK, " ").encode().split(b"\0")
-    unigram = trainer.model_type == trainer.UNIGRAM
-    obstacles = {
-        "is neither BPE nor unigram": not unigram and trainer.model_type != trainer.BPE,
-        "normalises text": normalizer.precompiled_charsmap,
-        "removes extra whitespace": normalizer.remove_extra_whitespaces,
-        "has no byte fallback": not trainer.byte_fallback,
-        "has user-defined or unused pieces": {kinds.USER_DEFINED, kinds.UNUSED}
-        & set(types.tolist()),
-        "writes spaces in an unusual way": (
-            b" " not in spellings
-            or " " in marked
-            or not normalizer.escape_whitespaces
-            or (normalizer.add_dummy_prefix and trainer.treat_whitespace_as_suffix)
-        ),
-        "has scores above 0": unigram and scores.max() > 0,
-        "is too large": sum(map(len, spellings)) > MAX_BYTES,
-    }
-    if reason := next((reason for reason, present in obstacles.items() if present), None):
-        return reason
-    by_name = sorted(np.flatnonzero(types == kinds.BYTE).tolist(), key=texts.__getitem__)
-    return Pieces(
-        text=b"".join(spellings),
-        sizes=list(map(len, spellings)),
-        ids=ids,
-        scores=scores,
-        byte_ids=np.array(by_name, np.int32),
-        unigram=unigram,
-        prefix=normalizer.add_dummy_prefix,
-    )
+from lmprep.tokenize.rewriting import SPACE_MARK
+from lmprep.tokenize.sentencepiece_pieces import is_lossless, model_pieces
 
 
 class SentencePieceTokenizer(LibraryTokenizer):
@@ -121,8 +68,8 @@ class SentencePieceTokenizer(LibraryTokenizer):
             ids += self._unprefixed.encode(stretch) + mark
         return ids[: -len(mark)]
 
-    def _compilable(self) -> Pieces | str:
-        return model_pieces(self.model)
+    def _compilable(self) -> Pieces | Obstacle:
+        return model_pieces(self.model, self._library)
 
     def _library_name(self) -> str:
         return "the slower sentencepiece library"

@@ -10,7 +10,9 @@ from lmprep.progress import warn
 from lmprep.storage.files import write_atomic
 from lmprep.tokenize.base import Tokenizer
 from lmprep.tokenize.info import CONFIG_NAME, JSON_NAME
-from lmprep.tokenize.sentencepiece_model import SPACE_MARK, SentencePieceTokenizer, is_lossless
+from lmprep.tokenize.rewriting import SPACE_MARK
+from lmprep.tokenize.sentencepiece_model import SentencePieceTokenizer
+from lmprep.tokenize.sentencepiece_pieces import is_lossless
 from lmprep.tokenize.tokenizer_json import plain_spec, vocabulary_of
 
 Spec = dict[str, Any]

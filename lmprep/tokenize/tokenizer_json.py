@@ -11,30 +11,10 @@ import tokenizers
 
 from lmprep.errors import LmprepError
 from lmprep.tokenize.base import Ids, LibraryTokenizer, separator_id
-from lmprep.tokenize.byte_level import byte_level_pieces
-from lmprep.tokenize.compiled.pieces import Pieces
+from lmprep.tokenize.compiled.pieces import Obstacle, Pieces
 from lmprep.tokenize.info import JSON_NAME
-
-_VERSION_1 = hasattr(tokenizers.Tokenizer, "compile")
-
-
-class _Library:
-    """The calls that differ between tokenizers 0.x and 1.x."""
-
-    def __init__(self, spec: dict[str, Any]) -> None:
-        loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(spec))
-        if not _VERSION_1:
-            loaded.encode_special_tokens = True
-        self.tokenizer = loaded.compile() if _VERSION_1 else loaded
-
-    def encode(self, texts: list[str]) -> list[np.ndarray]:
-        if _VERSION_1:
-            encodings = self.tokenizer.encode_batch(
-                texts, add_special_tokens=False, encode_special_tokens=True
-            )
-            return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
-        encodings = self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-        return [np.array(encoding.ids, np.int32) for encoding in encodings]
+from lmprep.tokenize.json_pieces import json_pieces
+from lmprep.tokenize.tokenizers_library import VERSION_1, Library
 
 
 def vocabulary_of(spec: dict[str, Any]) -> dict[str, int]:
@@ -114,11 +94,8 @@ class HuggingFaceTokenizer(LibraryTokenizer):
             if token["special"] or token["id"] == self.info.eod_id
         }
         try:
-            self._spec = _hide(spec, self._special, self.info.hash)
-            self._pieces = byte_level_pieces(
-                self._spec, vocab_size, lambda spec: _Library(spec).encode
-            )
-            if isinstance(self._pieces, str):
+            self._pieces = json_pieces(spec, [token for token in self._special if len(token) > 1])
+            if isinstance(self._pieces, Obstacle):
                 _ = self._library  # a file that it cannot load is refused before any work
         except Exception as error:  # the library raises bare Exceptions
             raise LmprepError(
@@ -127,8 +104,9 @@ class HuggingFaceTokenizer(LibraryTokenizer):
             ) from None
 
     @cached_property
-    def _library(self) -> _Library:
-        return _Library(self._spec)
+    def _library(self) -> Library:
+        spec = plain_spec(json.loads(self.files[JSON_NAME]))
+        return Library(_hide(spec, self._special, self.info.hash))
 
     def _encode_with_library(self, texts: list[str]) -> list[np.ndarray]:
         try:
@@ -138,11 +116,11 @@ class HuggingFaceTokenizer(LibraryTokenizer):
                 f"{self._name} cannot encode the text ({error}); use a tokenizer that covers it"
             ) from error
 
-    def _compilable(self) -> Pieces | str:
+    def _compilable(self) -> Pieces | Obstacle:
         return self._pieces
 
     def _library_name(self) -> str:
-        old = "" if _VERSION_1 else " (1.0 is many times faster)"
+        old = "" if VERSION_1 else " (1.0 is many times faster)"
         return f"tokenizers {tokenizers.__version__}{old}"
 
     def encode(self, text: str) -> list[int]:

@@ -13,7 +13,8 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from lmprep.errors import LmprepError
 from lmprep.tokenize.compiled import cache, encoder
-from lmprep.tokenize.sentencepiece_model import SentencePieceTokenizer, model_pieces
+from lmprep.tokenize.compiled.pieces import Obstacle
+from lmprep.tokenize.sentencepiece_model import SentencePieceTokenizer
 from tests.tokenize.helpers import AWKWARD, encode_each, made_up_text, stock_model, texts
 
 SETTINGS = [
@@ -23,6 +24,12 @@ SETTINGS = [
     {"split_by_whitespace": False, "split_by_unicode_script": False},
     {"treat_whitespace_as_suffix": True},
     {"character_coverage": 0.98, "max_sentencepiece_length": 40, "control_symbols": "ж,<|user|>"},
+    {"remove_extra_whitespaces": True},
+    {
+        "normalization_rule_name": "nmt_nfkc",
+        "remove_extra_whitespaces": True,
+        "add_dummy_prefix": True,
+    },
 ]
 both_types = pytest.mark.parametrize("model_type", ["bpe", "unigram"])
 
@@ -31,7 +38,7 @@ def checker(content):
     """A function that holds the compiled encoder, with one lasting cache, to stock."""
     ours = SentencePieceTokenizer(content, "test.model")
     stock = SentencePieceProcessor(model_proto=content, num_threads=1)
-    assert not isinstance(model_pieces(ours.model), str)
+    assert ours._compiled
 
     def check(documents, bos=False):
         assert encode_each(ours, documents, bos) == stock.encode(
@@ -59,6 +66,13 @@ def test_ids_equal_stock(model_type, settings):
     check([made_up_text(15_000, seed=1000, rare=True)])
 
 
+@pytest.mark.parametrize("settings", [SETTINGS[1], SETTINGS[-1]], ids=str)
+def test_user_defined_pieces_are_cut_out_first(settings):
+    symbols = "<0x41,aba,abab,\u2581\u2581,\t,文中"
+    check = checker(stock_model(user_defined_symbols=symbols, **settings))
+    check([made_up_text(words, seed=words, rare=True) for words in (*range(50), 5000)])
+
+
 @both_types
 @pytest.mark.parametrize("seed", range(4))
 def test_ids_equal_stock_with_tied_scores_and_missing_pieces(model_type, seed):
@@ -68,7 +82,8 @@ def test_ids_equal_stock_with_tied_scores_and_missing_pieces(model_type, seed):
     def scramble(model):
         for piece in normal_pieces(model):
             piece.score = -chooser.randint(0, 6) * 1.1
-            if piece.piece != "\u2581" and chooser.random() < 0.15:
+            needed = piece.piece == "\u2581" or (model_type == "bpe" and len(piece.piece) == 1)
+            if not needed and chooser.random() < 0.15:
                 model.pieces.remove(piece)
 
     check = checker(edited(stock_model(model_type), scramble))
@@ -178,18 +193,16 @@ def test_threads_and_sliced_arrays():
 
 
 @pytest.mark.parametrize(
-    ("settings", "reason"),
+    ("settings", "obstacle"),
     [
-        ({"normalization_rule_name": "nmt_nfkc"}, "normalises"),
-        ({"remove_extra_whitespaces": True}, "whitespace"),
-        ({"byte_fallback": False}, "byte fallback"),
-        ({"user_defined_symbols": "<0x41,aba"}, "user-defined"),
-        ({"add_dummy_prefix": True, "treat_whitespace_as_suffix": True}, "spaces"),
-        ({"model_type": "char"}, "neither"),
+        ({"byte_fallback": False}, Obstacle.NO_BYTES),
+        ({"model_type": "unigram", "user_defined_symbols": "<0x41,aba"}, Obstacle.PIECE_TYPES),
+        ({"add_dummy_prefix": True, "treat_whitespace_as_suffix": True}, Obstacle.SPACES),
+        ({"model_type": "char"}, Obstacle.MODEL),
     ],
     ids=str,
 )
-def test_other_settings_go_to_the_library_and_say_so_once(settings, reason, capsys):
+def test_other_settings_go_to_the_library_and_say_so_once(settings, obstacle, capsys):
     content = stock_model(**settings)
     tokenizer = SentencePieceTokenizer(content, "test.model")
     documents = [made_up_text(300, seed=1000, rare=True), "", " "]
@@ -199,4 +212,4 @@ def test_other_settings_go_to_the_library_and_say_so_once(settings, reason, caps
         assert encode_each(tokenizer, documents, bos) == expected
     (line,) = capsys.readouterr().err.splitlines()
     assert "sentencepiece library" in line
-    assert reason in line
+    assert obstacle.value in line

@@ -10,17 +10,17 @@ import numba
 import pytest
 
 import lmprep
-from lmprep.tokenize.compiled import batch, encoder
+from lmprep.tokenize.compiled import batch, encoder, machine
 from lmprep.tokenize.sentencepiece_model import SentencePieceTokenizer
 from tests.tokenize.helpers import encode_each, stock_model
 
-# A small kernel, which lists the characters beyond ASCII. Its array is one too short.
+# A small kernel, which marks the characters beyond ASCII. Its array is one too short.
 SCRIPT = """
 import numpy as np
-from lmprep.tokenize.compiled.cutting.gpt2 import _list_unclassified as kernel
-text, found = np.frombuffer("a\xe9bcd\u0436".encode(), np.uint8), np.zeros(2, np.int32)
-kernel(np.zeros(1 << 16, np.uint8), text, found[:1])
-print(found.tolist(), "loaded" if kernel.stats.cache_hits else "compiled")
+from lmprep.tokenize.compiled.utf8 import _find_unlisted as kernel
+text, found = np.frombuffer("a\xe9bcd\u0436".encode(), np.uint8), np.zeros(0x500, bool)
+kernel(np.zeros(0x500, np.uint8), text, np.array([0, 8]), found[:0x436], np.zeros(1, bool))
+print(np.flatnonzero(found).tolist(), "loaded" if kernel.stats.cache_hits else "compiled")
 """
 COMPILED, LOADED = (f"{[0xE9, 0x436]} {how}\n" for how in ("compiled", "loaded"))
 
@@ -46,9 +46,32 @@ def run(package, script=SCRIPT, **variables):
 def test_code_is_kept_until_bounds_are_checked_or_another_file_changes(package):
     assert [run(package), run(package)] == [COMPILED, LOADED]
     assert "IndexError" in run(package, NUMBA_BOUNDSCHECK="1")
-    callee = package / "tokenize/compiled/utf8.py"
-    callee.write_text(callee.read_text().replace("return point", "return point + 1"))
-    assert run(package) == f"{[0xEA, 0x437]} compiled\n"
+    callee = package / "tokenize/compiled/machine.py"
+    callee.write_text(callee.read_text() + "# edited\n")
+    assert run(package) == COMPILED
+
+
+def test_damaged_code_is_compiled_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+
+    def was_loaded():
+        def double(number):
+            return 2 * number
+
+        compiled = machine.kernel(double)
+        assert compiled(21) == 42
+        return bool(compiled.stats.cache_hits)
+
+    assert [was_loaded(), was_loaded()] == [False, True]
+    (index,), (code,) = tmp_path.rglob("*.nbi"), tmp_path.rglob("*.nbc")
+    flipped = bytearray(code.read_bytes())
+    flipped[len(flipped) // 4] ^= 1
+    for path, content in [(index, b""), (index, b"junk"), (code, b""), (code, flipped)]:
+        path.write_bytes(content)
+        assert [was_loaded(), was_loaded()] == [False, True]
+    index.unlink()
+    index.mkdir()  # so that it can be neither read nor replaced
+    assert [was_loaded(), was_loaded()] == [False, False]
 
 
 def test_an_install_with_no_folder_to_write_to_works_and_warns(package):
@@ -67,11 +90,11 @@ def test_an_install_with_no_folder_to_write_to_works_and_warns(package):
 
 @pytest.mark.skipif(not numba.config.BOUNDSCHECK, reason="needs NUMBA_BOUNDSCHECK=1")
 @pytest.mark.parametrize("model_type", ["bpe", "unigram"])
-@pytest.mark.parametrize("short", ["ids", "links"])
+@pytest.mark.parametrize("short", ["ids", "symbols"])
 def test_bounds_checks_stop_the_encoder_at_the_end_of_a_buffer(model_type, short, monkeypatch):
     def too_little(*arguments):
         work = batch.make_work(*arguments)
-        return work._replace(**{short: getattr(work, short)[:4]})
+        return work._replace(**{short: getattr(work, short)[:2]})
 
     monkeypatch.setattr(encoder, "make_work", too_little)
     with pytest.raises(IndexError):

@@ -1,6 +1,5 @@
 """The buffers of one call: documents in, ids out, and room to work."""
 
-import mmap
 from typing import NamedTuple
 
 import numpy as np
@@ -8,19 +7,26 @@ import pyarrow as pa
 
 from lmprep.errors import LmprepError
 from lmprep.prep.texts import text_buffers
-from lmprep.tokenize.compiled.machine import inlined, kernel, trailing_zeros, unsigned
+from lmprep.tokenize.compiled.machine import (
+    inlined,
+    kernel,
+    trailing_zeros,
+    unsigned,
+    without_lowest,
+)
 
 MARGIN = 64  # spare bytes around the text and after the ids, as kernels read and write ahead
 BLOCK = 256  # chunks looked up at a time, and up to 63 more
+RING = 4096  # places whose scores `unigram` holds at once; more than the bytes of any piece
 
 
 class Text(NamedTuple):
-    """Valid UTF-8. A newline stands around each document, or a space if that is their prefix."""
+    """Valid UTF-8. A space stands before each document, and may belong to it as its prefix."""
 
-    data: np.ndarray  # uint8
+    data: np.ndarray  # uint8[64 * words]
     starts: np.ndarray  # int64[documents]
     stops: np.ndarray  # int64[documents]
-    cuts: np.ndarray  # int64: a bit for each byte, set where a chunk ends before it
+    cuts: np.ndarray  # int64[words]: a bit for each byte, set where a chunk ends before it
 
 
 class Work(NamedTuple):
@@ -28,24 +34,29 @@ class Work(NamedTuple):
 
     text: np.ndarray  # `Text.data`
     ids: np.ndarray  # uint8, so that the same code serves ids of 2 bytes and of 4
-    links: np.ndarray  # int32[3 * bytes of a chunk]
-    tree: np.ndarray  # int64[2 * bytes of a chunk]
-    best: np.ndarray  # float32[2 * bytes of a chunk]
+    symbols: np.ndarray  # int32[bytes of a chunk]
+    ranks: np.ndarray  # int32[bytes of a chunk]
+    tree: np.ndarray  # int64[bytes of a chunk / 16]
+    best: np.ndarray  # float32[2 * RING]
 
 
-def lay_out(texts: pa.Array, prefix: bool) -> Text:
-    """The documents, cut only at their ends. With `prefix`, all but empty ones gain a space."""
+def check_utf8(texts: pa.Array) -> None:
+    """The kernels trust a character's first byte for its length."""
     try:
-        texts.validate(full=True)  # the kernels trust a character's first byte for its length
+        texts.validate(full=True)
     except pa.ArrowInvalid as error:
         raise LmprepError(f"the text is not valid UTF-8 ({error}); ingest it again") from None
+
+
+def lay_out(texts: pa.Array, prefixed: np.ndarray) -> Text:
+    """The documents, cut only at their starts and ends. Those in `prefixed` gain a space."""
     source, bounds = text_buffers(texts)
     source.flags.writeable = False  # numba would compile anew for an array that is writable
     shifts = MARGIN + np.arange(len(texts))
     starts, stops = bounds[:-1] + shifts, bounds[1:] + shifts
     words = (stops[-1] + MARGIN) // 64 + 1
-    data = np.full(64 * words, ord(" " if prefix else "\n"), np.uint8)
-    text = Text(data, starts - (prefix & (starts < stops)), stops, np.zeros(words, np.int64))
+    data = np.full(64 * words, ord(" "), np.uint8)
+    text = Text(data, starts - prefixed, stops, np.zeros(words, np.int64))
     _copy_documents(source, bounds, text)
     return text
 
@@ -53,28 +64,24 @@ def lay_out(texts: pa.Array, prefix: bool) -> Text:
 @kernel
 def _copy_documents(source: np.ndarray, bounds: np.ndarray, text: Text) -> None:
     for document in range(len(text.stops)):
-        stop = text.stops[document]
+        start, stop = text.starts[document], text.stops[document]
         shift = stop - bounds[document + 1]
         for place in range(bounds[document], bounds[document + 1]):
             text.data[unsigned(place + shift)] = source[unsigned(place)]
+        text.cuts[start >> 6] |= 1 << (start & 63)
         text.cuts[stop >> 6] |= 1 << (stop & 63)
 
 
-def _room(count: int, dtype: type) -> np.ndarray:
-    """Memory that costs nothing until touched. NumPy would ask for huge pages, which do."""
-    return np.frombuffer(mmap.mmap(-1, count * np.dtype(dtype).itemsize, mmap.MAP_PRIVATE), dtype)
-
-
 def make_work(text: Text, id_bytes: int) -> Work:
-    """Room for an id from each byte, two separators a document, and a document in one chunk."""
-    sizes = text.stops - text.starts
-    places = int(sizes.max()) + 1
+    """Room for an id from each byte, two separators a document, and the longest chunk."""
+    longest = 64 * (np.diff(np.flatnonzero(text.cuts), prepend=0).max() + 2)
     return Work(
         text=text.data,
-        ids=np.empty(id_bytes * (sizes.sum() + 2 * len(sizes)) + MARGIN, np.uint8),
-        links=_room(3 * places, np.int32),
-        tree=_room(2 * places, np.int64),
-        best=_room(2 * places, np.float32),
+        ids=np.empty(id_bytes * (len(text.data) + 2 * len(text.stops)), np.uint8),
+        symbols=np.empty(longest, np.int32),
+        ranks=np.empty(longest, np.int32),
+        tree=np.empty(longest // 16, np.int64),
+        best=np.empty(2 * RING, np.float32),
     )
 
 
@@ -89,7 +96,7 @@ def list_chunks(cuts: np.ndarray, start: int, stop: int, edges: np.ndarray) -> i
             edges[unsigned(chunks)] = edge = word << 6 | trailing_zeros(bits)
             if edge == stop:
                 return chunks
-            bits &= bits - 1
+            bits = without_lowest(bits)
         if chunks >= BLOCK:
             return chunks
         word += 1

@@ -1,69 +1,180 @@
 """One chunk by BPE: merge the best pair, leftmost first, until none is left.
 
-A symbol is known by the place p of its first byte. `links[3p]` is its node in the trie, and the
-next two links are the places of its neighbours. `tree` is a tournament among the merges of each
-symbol with the next, so a huge chunk takes n log n steps.
+`symbols` holds the chunk's ids from place 1 on, with `_EDGE` before and after them. A symbol that
+has grown over several places keeps its id in the first, and minus its length in the second and in
+the last. `ranks` holds the rank of each symbol's merge with the next. `tree` is a tournament among
+the best merges of each `_GROUP` places, so a huge chunk takes n log n steps and 9 bytes a byte.
 """
+
+import sys
+from typing import NamedTuple
 
 import numpy as np
 
 from lmprep.tokenize.compiled.batch import Work
-from lmprep.tokenize.compiled.machine import called, inlined, unsigned, wide
-from lmprep.tokenize.compiled.tables import Tables, put_piece
-from lmprep.tokenize.compiled.trie import piece_at, prefetch_nodes, root, walk
-from lmprep.tokenize.compiled.utf8 import character_bytes
+from lmprep.tokenize.compiled.machine import (
+    called,
+    inlined,
+    kernel,
+    mixed,
+    prefetch,
+    store,
+    unsigned,
+    wide,
+)
+from lmprep.tokenize.compiled.pieces import Bpe, Pieces
+from lmprep.tokenize.compiled.trie import make_trie, piece_at, root, trie_of, walk
+from lmprep.tokenize.compiled.utf8 import character_bytes, code_point
 
-_NO_MERGE = 2**63 - 1
+_GROUP = 32
+_EDGE = 2**31 - 1
+_NO_RANK = (1 << 26) - 1
+_FREE = -1  # as a key; as a value it has `_NO_RANK`
+
+
+class BpeTables(NamedTuple):
+    merges: np.ndarray  # int64 hash table: a key of two ids, then rank << 32 | the joined id
+    characters: np.ndarray  # int32[code point]: its id + 1, or 0; empty if merging starts at bytes
+    byte_ids: np.ndarray  # int32[byte]
+    added: np.ndarray  # the trie of the added tokens
+    whole: np.ndarray  # the trie of the pieces that are taken without merging
+    id_bytes: int
+
+
+def make_bpe_tables(pieces: Pieces, model: Bpe, id_bytes: int) -> BpeTables:
+    merges = np.full(2 << (2 * model.merges.shape[1]).bit_length(), _FREE, np.int64)
+    _add_merges(merges, np.ascontiguousarray(model.merges))
+    characters = np.zeros(0 if model.characters is None else sys.maxunicode + 1, np.int32)
+    for character, number in (model.characters or {}).items():
+        characters[ord(character)] = number + 1
+    ids = np.arange(len(pieces.spellings.bounds) - 1)
+    return BpeTables(
+        merges=merges,
+        characters=characters,
+        byte_ids=pieces.byte_ids,
+        added=trie_of({token: n for group in pieces.added for token, n in group.items()}),
+        whole=make_trie(pieces.spellings, ids) if model.whole_chunks else trie_of({}),
+        id_bytes=id_bytes,
+    )
+
+
+@kernel
+def _add_merges(table: np.ndarray, merges: np.ndarray) -> None:
+    for number in range(merges.shape[1]):
+        key = _key(merges[0, number], merges[1, number])
+        slot = _find(table, key)
+        table[slot], table[slot + 1] = key, merges[3, number] << 32 | merges[2, number]
 
 
 @inlined
-def _enter(tree: np.ndarray, size: int, place: int, merge: int) -> None:
-    index = size + place
-    while index and tree[unsigned(index)] != merge:
-        tree[unsigned(index)] = merge
-        merge, index = min(merge, tree[unsigned(index ^ 1)]), index >> 1
+def _key(left: int, right: int) -> int:
+    """All pairs with an edge have one key, whose slot stays in the CPU's cache."""
+    return _EDGE if max(left, right) == _EDGE else left << 32 | right
 
 
 @inlined
-def _offer(tables: Tables, work: Work, start: int, size: int, left: int) -> None:
-    """Enter the merge of the symbol at `left` with the next, as rank << 32 | left."""
-    trie, merge, right = tables.trie, _NO_MERGE, work.links[unsigned(3 * left + 2)]
-    if right < size:
-        node, stop = wide(work.links[unsigned(3 * left)]), work.links[unsigned(3 * right + 2)]
-        piece = piece_at(trie, walk(trie, node, work.text, start + right, start + stop))
-        # SentencePiece joins any two parts of a piece; a list of merges names one pair.
-        if piece >= 0 and (not tables.byte_level or tables.splits[piece] == right - left):
-            merge = wide(tables.ranks[piece]) << 32 | left
-    _enter(work.tree, size, left, merge)
+def _home_slot(table: np.ndarray, key: int) -> int:
+    return mixed(key) >> 38 & len(table) - 2
+
+
+@inlined
+def _find(table: np.ndarray, key: int) -> int:
+    """The slot that holds the key, or the free one where it would go."""
+    slot = _home_slot(table, key)
+    while (table[unsigned(slot)] != key) & (table[unsigned(slot)] != _FREE):
+        slot = slot + 2 & len(table) - 1
+    return slot
+
+
+@inlined
+def _pair_at(symbols: np.ndarray, left: int, right: int) -> int:
+    return _key(wide(symbols[unsigned(left)]), wide(symbols[unsigned(right)]))
+
+
+@inlined
+def _offer(table: np.ndarray, ranks: np.ndarray, place: int, key: int) -> None:
+    """The place goes in the low bits, so that a group's least number names its best merge."""
+    rank = table[unsigned(_find(table, key) + 1)] >> 32 & _NO_RANK
+    ranks[unsigned(place)] = rank * _GROUP | place & _GROUP - 1
+
+
+@inlined
+def _after(symbols: np.ndarray, place: int) -> int:
+    return place + max(1, -wide(symbols[unsigned(place + 1)]))
+
+
+@inlined
+def _enter(work: Work, groups: int, group: int) -> None:
+    """Carry a group's best merge up the tree, as rank << 32 | place."""
+    first, least = group * _GROUP, np.int32(_EDGE)
+    for offset in range(_GROUP):
+        least = min(least, work.ranks[unsigned(first + offset)])
+    merge, index = wide(least) >> 5 << 32 | first | least & _GROUP - 1, groups + group
+    work.tree[unsigned(index)] = merge
+    while index > 1:
+        merge, index = min(merge, work.tree[unsigned(index ^ 1)]), index >> 1
+        work.tree[unsigned(index)] = merge
+
+
+@inlined
+def _first_symbols(tables: BpeTables, work: Work, start: int, stop: int) -> int:
+    """Fill `symbols` with the ids of characters or else of bytes; return the last edge's place."""
+    text, symbols, place = work.text, work.symbols, wide(1)
+    while start < stop:
+        byte = text[unsigned(start)]
+        symbol, size = wide(tables.byte_ids[byte]), 1
+        if len(tables.characters) and byte & 0xC0 != 0x80:
+            known = tables.characters[unsigned(code_point(text, start))]
+            symbol, size = (known - 1, character_bytes(byte)) if known else (symbol, size)
+        symbols[unsigned(place)] = symbol
+        start, place = start + size, place + (symbol >= 0)
+    symbols[0] = symbols[place] = _EDGE
+    return place
+
+
+@inlined
+def _merge_all(table: np.ndarray, work: Work, end: int) -> None:
+    symbols, ranks, groups = work.symbols, work.ranks, end // _GROUP + 1
+    for place in range(groups * _GROUP):
+        ranks[place] = _EDGE
+    for place in range(2 * groups):
+        work.tree[place] = _NO_RANK << 32
+    for place in range(1, end - 1):
+        _offer(table, ranks, place, _pair_at(symbols, place, place + 1))
+    for group in range(groups):
+        _enter(work, groups, group)
+    while work.tree[1] < _NO_RANK << 32:
+        place = work.tree[1] & 0xFFFFFFFF
+        gone = _after(symbols, place)
+        before, after = place - max(1, -wide(symbols[unsigned(place - 1)])), _after(symbols, gone)
+        joined = table[unsigned(_find(table, _pair_at(symbols, place, gone)) + 1)] & 0xFFFFFFFF
+        symbols[unsigned(place)], ranks[unsigned(gone)] = joined, _EDGE
+        symbols[unsigned(place + 1)] = symbols[unsigned(after - 1)] = place - after
+        later = _pair_at(symbols, place, after)
+        prefetch(table, _home_slot(table, later))
+        _offer(table, ranks, before, _pair_at(symbols, before, place))
+        _offer(table, ranks, place, later)
+        for group in range(before >> 5, (gone >> 5) + 1):
+            _enter(work, groups, group)
+
+
+@inlined
+def _spelled(trie: np.ndarray, text: np.ndarray, start: int, stop: int) -> int:
+    return piece_at(trie, walk(trie, root(trie), text, start, stop))
 
 
 @called
-def merge_chunk(tables: Tables, work: Work, start: int, size: int, at: int) -> int:
+def merge_chunk(tables: BpeTables, work: Work, start: int, size: int, at: int) -> int:
     """Write the ids of `size` bytes of text from `at` on; return the next place."""
-    trie, text, links = tables.trie, work.text, work.links
-    prefetch_nodes(trie, text, start, size)
-    for index in range(2 * size):
-        work.tree[index] = _NO_MERGE
-    left, place = wide(-1), wide(0)
-    while place < size:
-        right = place + (1 if tables.byte_level else character_bytes(text[start + place]))
-        links[3 * place] = walk(trie, root(trie), text, start + place, start + right)
-        links[3 * place + 1], links[3 * place + 2] = left, right
-        if place:
-            _offer(tables, work, start, size, left)
-        left, place = place, right
-    while work.tree[1] != _NO_MERGE:
-        left = work.tree[1] & 0xFFFFFFFF
-        gone = wide(links[3 * left + 2])
-        right = links[3 * left + 2] = wide(links[3 * gone + 2])
-        links[3 * left] = walk(trie, wide(links[3 * left]), text, start + gone, start + right)
-        links[3 * right + 1] = left
-        _enter(work.tree, size, gone, wide(_NO_MERGE))
-        _offer(tables, work, start, size, left)
-        if left:
-            _offer(tables, work, start, size, wide(links[3 * left + 1]))
-    place = 0
-    while place < size:
-        piece, right = piece_at(trie, wide(links[3 * place])), links[3 * place + 2]
-        at, place = put_piece(tables, work, piece, start + place, start + right, at), right
+    piece = _spelled(tables.added, work.text, start, start + size)
+    if piece < 0:
+        piece = _spelled(tables.whole, work.text, start, start + size)
+    if piece >= 0:
+        store(work.ids, at, piece)
+        return at + tables.id_bytes
+    end, place = _first_symbols(tables, work, start, start + size), wide(1)
+    _merge_all(tables.merges, work, end)
+    while place < end:
+        store(work.ids, at, wide(work.symbols[unsigned(place)]))
+        at, place = at + tables.id_bytes, _after(work.symbols, place)
     return at

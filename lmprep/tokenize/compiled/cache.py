@@ -11,12 +11,12 @@ import numpy as np
 
 from lmprep.tokenize.compiled.batch import BLOCK, Work
 from lmprep.tokenize.compiled.machine import (
-    MIX,
     called,
     inlined,
     kernel,
     load,
     load_bytes,
+    mixed,
     prefetch,
     store,
     unsigned,
@@ -90,13 +90,13 @@ def _key(text: np.ndarray, start: int, size: int, variant: int) -> tuple[int, in
         return _short_key(text, start, size)
     low = 0
     for offset in range(0, size, 8):
-        low = (low ^ low >> 29 ^ load_bytes(text, start + offset, size - offset)) * MIX
+        low = mixed(low ^ low >> 29 ^ load_bytes(text, start + offset, size - offset))
     return low, variant << 16 | size
 
 
 @inlined
 def _bucket(slots: np.ndarray, low: int, high: int) -> int:
-    return (low * MIX ^ high) * MIX >> 32 & len(slots) - 8
+    return mixed(mixed(low) ^ high) >> 32 & len(slots) - 8
 
 
 @inlined

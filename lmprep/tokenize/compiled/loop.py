@@ -7,7 +7,7 @@ A `bos_id` of -1 means none.
 import numpy as np
 
 from lmprep.tokenize.compiled.batch import Text, Work, list_chunks
-from lmprep.tokenize.compiled.bpe import merge_chunk
+from lmprep.tokenize.compiled.bpe import BpeTables, merge_chunk
 from lmprep.tokenize.compiled.cache import (
     MAX_CHUNK_BYTES,
     Block,
@@ -18,13 +18,12 @@ from lmprep.tokenize.compiled.cache import (
     look_ahead,
 )
 from lmprep.tokenize.compiled.machine import kernel, pasted, store, wide
-from lmprep.tokenize.compiled.tables import Tables
-from lmprep.tokenize.compiled.unigram import best_path, replay, rounding_class
+from lmprep.tokenize.compiled.unigram import UnigramTables, best_path, replay, rounding_class
 
 
 @kernel
 def encode_with_bpe(
-    tables: Tables,
+    tables: BpeTables,
     cache: Cache,
     text: Text,
     work: Work,
@@ -54,21 +53,21 @@ def encode_with_bpe(
 
 
 @pasted
-def _bpe_chunk(tables: Tables, cache: Cache, work: Work, start: int, size: int, at: int) -> int:
+def _bpe_chunk(tables: BpeTables, cache: Cache, work: Work, start: int, size: int, at: int) -> int:
     """The bytes of ids written for a chunk that `fetch_short` did not find."""
     plain, count = wide(0), 0
     if size <= MAX_CHUNK_BYTES:
         count, _ = fetch(cache, work, start, size, plain, at)
     if count == 0:
         count = merge_chunk(tables, work, start, size, at) - at
-        if size <= MAX_CHUNK_BYTES:
+        if count and size <= MAX_CHUNK_BYTES:
             keep(cache, work, start, size, plain, at, count, plain)
     return count
 
 
 @kernel
 def encode_with_unigram(
-    tables: Tables,
+    tables: UnigramTables,
     cache: Cache,
     text: Text,
     work: Work,
@@ -93,7 +92,13 @@ def encode_with_unigram(
 
 @pasted
 def _unigram_block(
-    tables: Tables, cache: Cache, work: Work, block: Block, chunks: int, at: int, score: np.float32
+    tables: UnigramTables,
+    cache: Cache,
+    work: Work,
+    block: Block,
+    chunks: int,
+    at: int,
+    score: np.float32,
 ) -> tuple[int, np.float32]:
     """Most chunks need only a bound on the score, so it is brought up to date only for the rest."""
     summed, bound = at, int(abs(score)) + 1
@@ -114,7 +119,7 @@ def _unigram_block(
 
 @pasted
 def _unigram_chunk(
-    tables: Tables,
+    tables: UnigramTables,
     cache: Cache,
     work: Work,
     start: int,

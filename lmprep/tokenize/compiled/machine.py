@@ -14,7 +14,7 @@ from numba.cpython.unsafe import numbers
 from lmprep.prep.compiling import compiled
 from lmprep.storage.files import hash_file, hash_json
 
-MIX = -0x61C8864680B583EB  # 2**64 divided by the golden ratio: multiplying by it is a hash
+_MIX = np.uint64(0x9E3779B97F4A7C15)  # 2**64 divided by the golden ratio
 
 # Nothing allocates, so reference counting (_nrt) would only cost time.
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
@@ -41,6 +41,17 @@ def kernel(function: Callable[..., Any]) -> Any:
     """
     function.__qualname__ += f"_{_VERSION}"
     return compiled(function, **_OPTIONS)
+
+
+@inlined
+def mixed(word: int) -> int:
+    """A hash, best in its high bits. LLVM assumes that signed arithmetic never overflows."""
+    return wide(unsigned(word) * _MIX)
+
+
+@inlined
+def without_lowest(bits: int) -> int:
+    return bits & wide(unsigned(bits) - unsigned(1))
 
 
 @inlined

@@ -5,15 +5,19 @@
 
 import numpy as np
 
-from lmprep.tokenize.compiled.machine import MIX, inlined, kernel, prefetch, unsigned, wide
-from lmprep.tokenize.compiled.pieces import Pieces
+from lmprep.tokenize.compiled.machine import inlined, kernel, mixed, prefetch, unsigned, wide
+from lmprep.tokenize.compiled.pieces import Spellings
 
 
-def make_trie(pieces: Pieces) -> np.ndarray:
-    nodes = 1 << int(len(pieces.text) * 1.1 + 1).bit_length()
-    trie, spellings = np.full(2 * nodes, -1, np.int32), np.frombuffer(pieces.text, np.uint8)
-    _add_pieces(trie, spellings, np.cumsum([0, *pieces.sizes]), np.array(pieces.ids))
+def make_trie(spellings: Spellings, ids: np.ndarray) -> np.ndarray:
+    nodes = 1 << int(len(spellings.data) * 1.1 + 2).bit_length()
+    trie = np.full(2 * nodes, -1, np.int32)
+    _add_pieces(trie, np.frombuffer(spellings.data, np.uint8), spellings.bounds, ids)
     return trie
+
+
+def trie_of(ids: dict[bytes, int]) -> np.ndarray:
+    return make_trie(Spellings.of(list(ids)), np.array(list(ids.values()), np.int64))
 
 
 @kernel
@@ -23,7 +27,8 @@ def _add_pieces(trie: np.ndarray, text: np.ndarray, bounds: np.ndarray, ids: np.
         for at in range(bounds[piece], bounds[piece + 1]):
             parent, node = node, _child_slot(trie, node, text[at])
             trie[2 * node] = parent << 8 | text[at]
-        trie[2 * node + 1] = ids[piece]
+        if node != root(trie):
+            trie[2 * node + 1] = ids[piece]
 
 
 @inlined
@@ -34,7 +39,7 @@ def root(trie: np.ndarray) -> int:
 
 @inlined
 def _home_slot(trie: np.ndarray, key: int) -> int:
-    return key * MIX >> 36 & root(trie) - 1
+    return mixed(key) >> 36 & root(trie) - 1
 
 
 @inlined

@@ -4,17 +4,25 @@ import numpy as np
 
 from lmprep.tokenize.compiled.batch import MARGIN, Text
 from lmprep.tokenize.compiled.cutting.pairs import ASK, CUT, JOIN, pair_table, verdicts
-from lmprep.tokenize.compiled.machine import MIX, inlined, kernel, load, load_bytes, trailing_zeros
-from lmprep.tokenize.compiled.pieces import Pieces
+from lmprep.tokenize.compiled.machine import (
+    inlined,
+    kernel,
+    load,
+    load_bytes,
+    mixed,
+    trailing_zeros,
+    without_lowest,
+)
+from lmprep.tokenize.compiled.pieces import Spellings
 from lmprep.tokenize.compiled.utf8 import character_bytes, previous
 
 
 class NeighbourRule:
-    def __init__(self, pieces: Pieces) -> None:
+    def __init__(self, spellings: Spellings) -> None:
         self._pairs = pair_table(CUT).ravel()
         self._joined = np.zeros(1 << 20, np.uint8)  # by `_pair_hash`: 1 if they may be neighbours
-        spellings = np.frombuffer(bytearray(pieces.text + bytes(MARGIN)), np.uint8)
-        _add_neighbours(self._pairs, self._joined, spellings, np.cumsum([0, *pieces.sizes]))
+        padded = np.frombuffer(bytearray(spellings.data + bytes(MARGIN)), np.uint8)
+        _add_neighbours(self._pairs, self._joined, padded, spellings.bounds)
 
     def cut(self, text: Text) -> None:
         _cut(self._pairs, self._joined, text.data, text.cuts)
@@ -24,7 +32,7 @@ class NeighbourRule:
 def _pair_hash(text: np.ndarray, at: int) -> int:
     """20 bits from the characters before and after `at`. A collision only forgoes a cut."""
     start = previous(text, at)
-    return load_bytes(text, start, at - start + character_bytes(text[at])) * MIX >> 44 & 0xFFFFF
+    return mixed(load_bytes(text, start, at - start + character_bytes(text[at]))) >> 44 & 0xFFFFF
 
 
 @kernel
@@ -46,5 +54,5 @@ def _cut(pairs: np.ndarray, joined: np.ndarray, text: np.ndarray, cuts: np.ndarr
         while asks:
             bit = trailing_zeros(asks)
             found |= (1 - joined[_pair_hash(text, 64 * word + bit)]) << bit
-            asks &= asks - 1
+            asks = without_lowest(asks)
         cuts[word] |= found
