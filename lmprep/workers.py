@@ -5,14 +5,17 @@ A task may run twice (Ray retries one whose worker died), so it must write throu
 """
 
 import os
+import socket
+import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
+from urllib.parse import urlsplit
 
 import loky
 
@@ -24,6 +27,7 @@ Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 _QUEUED_PER_WORKER = 16  # enough that one slow task does not leave the other workers idle
+_CONNECT_SECONDS = 20
 
 
 @dataclass(frozen=True)
@@ -100,18 +104,38 @@ def _processes(workers: int) -> Iterator[Runner]:
         pool.shutdown(kill_workers=True)
 
 
+def _check_answers(address: str) -> None:
+    """Ray itself would go on trying a dead address for many minutes."""
+    head = urlsplit(address if "://" in address else f"//{address}")
+    if head.port is not None:
+        socket.create_connection((head.hostname, head.port), _CONNECT_SECONDS).close()
+
+
 @contextmanager
-def _ray(workers: int | None) -> Iterator[Runner]:
+def _ray_cluster() -> Iterator[Any]:
+    """The module `ray`, joined to the caller's cluster if it has one."""
     ray = require("ray", extra="ray")
-    ours = not ray.is_initialized()
-    if ours:
+    if ray.is_initialized():
+        yield ray
+        return
+    address = os.environ.get("RAY_ADDRESS") or "auto"
+    with redirect_stdout(sys.stderr):  # Ray prints the cluster's messages where results belong
         try:
-            ray.init(address=os.environ.get("RAY_ADDRESS", "auto"), logging_level="error")
-        except ConnectionError as error:
+            _check_answers(address)
+            ray.init(address=address, logging_level="error")
+        except (OSError, ValueError) as error:
             raise LmprepError(
-                "--engine ray found no cluster; start one with `ray start --head`, "
-                "or set RAY_ADDRESS to the head node's HOST:PORT"
+                f"--engine ray found no cluster at {address!r} ({error}); start one with "
+                "`ray start --head`, or set RAY_ADDRESS to the head node's HOST:PORT"
             ) from error
+        try:
+            yield ray
+        finally:
+            ray.shutdown()
+
+
+@contextmanager
+def _ray(ray: Any, workers: int | None) -> Iterator[Runner]:
     remote = ray.remote(name="lmprep", num_cpus=1, max_retries=5)(
         lambda function, task: function(task)
     )
@@ -143,8 +167,6 @@ def _ray(workers: int | None) -> Iterator[Runner]:
     finally:
         for reference in running:
             ray.cancel(reference, force=True)
-        if ours:
-            ray.shutdown()
 
 
 @contextmanager
@@ -155,11 +177,11 @@ def task_runner(
     if workers is not None and workers < 1:
         raise LmprepError(f"--workers must be at least 1, not {workers}")
     if engine == "ray":
-        started = _ray(workers)
+        with _ray_cluster() as ray, _ray(ray, workers) as runner:
+            yield runner
     elif engine == "local":
         workers = workers or usable_cores()
-        started = thread_runner(workers) if threads or workers == 1 else _processes(workers)
+        with (thread_runner if threads or workers == 1 else _processes)(workers) as runner:
+            yield runner
     else:
         raise LmprepError(f"unknown engine {engine!r}; {suggest(engine, ['local', 'ray'])}")
-    with started as runner:
-        yield runner

@@ -1,5 +1,7 @@
 import os
+import socket
 import sys
+from unittest.mock import MagicMock
 
 import pytest
 
@@ -43,3 +45,30 @@ def test_tasks_are_read_only_a_little_ahead_of_their_results():
     with thread_runner(2, ahead=3) as runner:
         assert next(runner.map(str, tasks)) == "0"
     assert next(tasks) == 3
+
+
+@pytest.fixture
+def ray(monkeypatch):
+    """A stand-in for Ray, and a loopback socket that does not listen yet as its address."""
+    module = MagicMock()
+    module.is_initialized.return_value = False
+    monkeypatch.setitem(sys.modules, "ray", module)
+    with socket.socket() as module.head:
+        module.head.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("RAY_ADDRESS", f"127.0.0.1:{module.head.getsockname()[1]}")
+        yield module
+
+
+def test_a_dead_ray_address_is_refused_before_ray_retries_it(ray):
+    with pytest.raises(LmprepError, match=r"no cluster at '127\.0"), task_runner(1, "ray"):
+        pass
+    ray.init.assert_not_called()
+
+
+def test_what_ray_prints_stays_off_standard_output(ray, capsys):
+    ray.head.listen()
+    ray.init.side_effect = ray.shutdown.side_effect = lambda **_: print("(raylet)")
+    with task_runner(1, "ray"):
+        print("(autoscaler)")
+    print("result")
+    assert tuple(capsys.readouterr()) == ("result\n", "(raylet)\n(autoscaler)\n(raylet)\n")

@@ -7,16 +7,17 @@ so one reader serves `bin` shards, `pt` shards and other tools' files.
 import gc
 import re
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple, Self, TypedDict
+from typing import Any, ClassVar, Literal, NamedTuple, NotRequired, Self, TypedDict
 
 from pydantic import Field
 
 from lmprep.errors import LmprepError
 from lmprep.storage.manifests import FileRecord, Manifest
-from lmprep.storage.records import Record
+from lmprep.storage.records import Record, added
 from lmprep.tokenize.info import TokenizerInfo
 
 SPLITS = ("train", "val")
+DEFAULT_SHARD_TOKENS = 2_000_000_000
 TOKENIZER_FOLDER = "tokenizer"
 RESTORE_SHARDS = "restore it, or make the shards again"
 
@@ -115,6 +116,7 @@ class ShardsSummary(TypedDict):
     tokenizer: str | None  # its hash
     tokens: int
     sources: dict[str, dict[str, SplitSummary]]  # by source, then by split
+    lost_text: NotRequired[dict[str, float]]  # by source, if the tokenizer loses characters
 
 
 class ShardsManifest(Manifest):
@@ -126,6 +128,7 @@ class ShardsManifest(Manifest):
     tokenizer: TokenizerInfo | None = None  # its files are in TOKENIZER_FOLDER
     settings: dict[str, Any] = Field(default_factory=dict)
     counts: dict[str, Any] = Field(default_factory=dict)  # the corpus's, per source
+    lost_text: dict[str, float] = added({})  # the share of each source's characters, if any
     sequences: list[SourceSplit]
     files: list[TokenFile]
     other_files: list[FileRecord] = Field(default_factory=list)
@@ -172,10 +175,13 @@ class ShardsManifest(Manifest):
                 "documents": sequence.documents,
                 "files": len({span.file for span in sequence.spans}),
             }
-        return {
+        summary: ShardsSummary = {
             "format": self.format,
             "vocab_size": self.vocab_size,
             "tokenizer": self.tokenizer.hash if self.tokenizer else None,
             "tokens": sum(sequence.tokens for sequence in self.sequences),
             "sources": sources,
         }
+        if self.lost_text:
+            summary["lost_text"] = self.lost_text
+        return summary

@@ -6,20 +6,22 @@ import hashlib
 import json
 import os
 import shutil
-import warnings
+import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import xxhash
 
 from lmprep.errors import LmprepError
+from lmprep.progress import warn
 
 StrPath = str | os.PathLike[str]
 
 STAGING_SUFFIX = ".lmprep-tmp"
 LOCK_NAME = ".lmprep-lock"
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, 524)  # 524: ENOTSUPP, which errno lacks
 
 
 def new_hash() -> xxhash.xxh3_128:
@@ -101,30 +103,58 @@ def write_receipt(path: Path, content: str) -> None:
         aside.replace(path)
 
 
+def _take_lock(folder: Path, lock: IO[bytes]) -> None:
+    path = folder / LOCK_NAME
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        lock.seek(0)
+        holder = lock.read(300).decode(errors="replace")
+        if isinstance(error, BlockingIOError):
+            raise LmprepError(
+                f"{folder} is in use by another lmprep process ({holder or 'just starting'}); "
+                "wait for it to end, or choose another output folder"
+            ) from None
+        if error.errno not in _NO_LOCKS:
+            raise
+        if holder:
+            raise LmprepError(
+                f"{folder} may be in use by another lmprep process ({holder}): its file system "
+                f"has no locks to tell. If that process has ended, delete {path}"
+            ) from None
+        warn(
+            f"the file system of {folder} has no locks, so if this command is killed, delete "
+            f"{path} before the next. On Lustre, the mount option `flock` gives locks"
+        )
+
+
+def _clear_staging(folder: Path) -> None:
+    for parent, folders, names in os.walk(folder):
+        if LOCK_NAME in names and Path(parent) != folder:  # another writer's, perhaps at work
+            folders.clear()
+            continue
+        for name in (*folders, *names):
+            if name.startswith(".") and name.endswith(STAGING_SUFFIX):
+                _remove(Path(parent, name))
+
+
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Make `folder`, be its only writer, and clear what a killed writer left half done.
 
-    The system drops the lock when its holder dies, so the lock file itself can stay.
+    The system drops the lock when its holder dies, so the lock file itself can stay. It names the
+    holder meanwhile, and is empty afterwards.
     """
     if folder.exists() and not folder.is_dir():
         raise LmprepError(f"{folder} is a file; name a folder for the output")
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / LOCK_NAME).open("a") as lock:
+    with (folder / LOCK_NAME).open("a+b", buffering=0) as lock:
+        _take_lock(folder, lock)
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise LmprepError(
-                f"{folder} is in use by another lmprep process; wait for it to end, "
-                "or choose another output folder"
-            ) from None
-        except OSError as error:
-            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP):
-                raise
-            warnings.warn(
-                f"the file system of {folder} has no locks; run only one writer on it",
-                stacklevel=3,
-            )
-        for leftover in list(folder.rglob(f".*{STAGING_SUFFIX}")):
-            _remove(leftover)
-        yield
+            _clear_staging(folder)
+            lock.truncate(0)
+            with suppress(OSError):  # a full disk is reported by the first real write
+                lock.write(f"pid {os.getpid()} on {socket.gethostname()}".encode())
+            yield
+        finally:
+            lock.truncate(0)

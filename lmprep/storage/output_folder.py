@@ -5,20 +5,21 @@ written. So after a kill, a rerun knows what it may replace or delete. All else 
 
 A large output calls `claim`, writes its files and calls `finish`. A small one is made whole in a
 `draft` folder and goes in with `move_in`. Until one of these is called nothing stored has changed,
-so that is the time to look at `previous` and refuse.
+so that is the time to compare with `previous`, and to call `refuse_to_replace` or `refuse_to_prune`
+unless the user gave the flag.
 """
 
 import json
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from lmprep.errors import LmprepError
+from lmprep.errors import LmprepError, listed
 from lmprep.storage.files import LOCK_NAME, locked, scratch, staged, write_atomic
 from lmprep.storage.manifests import MANIFEST_NAME, Manifest, folder_kind
 
@@ -45,6 +46,28 @@ class OutputFolder(Generic[M]):
 
     def owns(self, path: Path) -> bool:
         return _covers(self._claims, os.path.relpath(path.resolve(), self.folder))
+
+    def refuse_to_replace(self, losses: Sequence[str]) -> None:
+        """Refuse if there are any `losses`: things stored from other inputs or settings."""
+        if losses:
+            raise LmprepError(
+                f"this would overwrite what {self.folder} holds:{listed(losses)}\n"
+                "Choose another output folder, or pass --replace"
+            )
+
+    def refuse_to_prune(self, losses: Sequence[str]) -> None:
+        """Refuse if there are any `losses`: things stored that are no longer among the inputs."""
+        if losses:
+            raise LmprepError(
+                f"{self.folder} holds what is no longer among the inputs:{listed(losses)}\n"
+                "Choose another output folder, or pass --prune (or --replace) to drop it"
+            )
+
+    def outdated_by(self, manifest: M) -> list[str]:
+        """The files of `previous` that `manifest` lacks, or has with other contents."""
+        hashes = {file.path: file.hash for file in manifest.stored_files()}
+        earlier = self.previous.own_files() if self.previous else []
+        return [file.path for file in earlier if hashes.get(file.path) != file.hash]
 
     def check_free(self, names: set[str]) -> None:
         """Refuse if a file of the user's has one of these names."""
@@ -94,7 +117,7 @@ class OutputFolder(Generic[M]):
         """
         if keep_edited and self.previous:
             self._claims -= {f.path for f in self.previous.own_files() if f.fault(self.folder)}
-        files = manifest.stored_files()
+        files = [file for file in manifest.own_files() if (draft / file.path).exists()]
         self.check_free({file.path for file in files if file.fault(self.folder)})
         self._reserve({file.path for file in files}, stays_finished=False)
         for file in files:

@@ -47,12 +47,14 @@ def train_tokenizer(
     model_type: ModelType = "bpe",
     sample_bytes: int | str | None = None,
     special: Sequence[str] = (),
+    replace: bool = False,
 ) -> TrainedTokenizer:
     """Train a lossless SentencePiece tokenizer on a sample of `corpus`'s training text.
 
     Writes `out/tokenizer.model`, with pad 0, BOS 1, EOS 2, unk 3 and then the `special` tokens.
     `vocab_size` defaults to a size that suits the sample, and `sample_bytes` to what fits in 4 GB
-    of memory. A finished tokenizer of the same corpus and settings is kept.
+    of memory. A finished tokenizer of the same corpus and settings is kept; another is overwritten
+    only with `replace`.
 
     Returns the tokenizer's size and hash, and each source's sample size and bytes per token.
     """
@@ -66,6 +68,8 @@ def train_tokenizer(
         if output.is_new:
             output.check_free({MODEL_NAME})  # rather than after the training
         manifest = output.previous
+        if manifest and not replace:
+            output.refuse_to_replace(_differences(manifest, settings, identity))
         if (
             manifest
             and (manifest.settings, manifest.corpus) == (settings, identity)
@@ -78,6 +82,8 @@ def train_tokenizer(
             manifest = TokenizerManifest(
                 settings=settings, corpus=identity, tokenizer=tokenizer.info, sources=sources
             )
+            if not replace:  # a damaged one is made again, which a newer library may do otherwise
+                output.refuse_to_replace(output.outdated_by(manifest))
             with output.draft() as draft:
                 tokenizer.save(draft)
                 output.move_in(draft, manifest)
@@ -87,6 +93,18 @@ def train_tokenizer(
         "hash": manifest.tokenizer.hash,
         "sources": manifest.plain()["sources"],
     }
+
+
+def _differences(stored: TokenizerManifest, settings: TokenizerSettings, corpus: str) -> list[str]:
+    before = stored.settings.plain()
+    found = [
+        f"a tokenizer with another --{key.replace('_', '-')}"
+        for key, value in settings.plain().items()
+        if before.get(key) != value
+    ]
+    if stored.corpus != corpus:
+        found.append("a tokenizer of other text (appended text needs only `lmprep shard`)")
+    return found
 
 
 def _settings(

@@ -135,13 +135,12 @@ def test_another_format_replaces_only_what_lmprep_wrote(shards, tmp_path):
 
 @pytest.mark.parametrize("names", [["train.bin"], ["train.bin", LOCK_NAME]])
 def test_a_user_s_own_token_folder_is_left_as_it_was(shards, tmp_path, names):
-    for name in names:
-        (tmp_path / name).write_text("mine")
+    texts = {name: "" if name == LOCK_NAME else "mine" for name in names}
+    for name, text in texts.items():
+        (tmp_path / name).write_text(text)
     with pytest.raises(LmprepError, match="choose another output folder"):
         export_shards(shards, tmp_path, format="nanogpt")
-    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == dict.fromkeys(
-        names, "mine"
-    )
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == texts
 
 
 def test_an_export_never_replaces_the_files_that_it_reads(shards, tmp_path):

@@ -105,7 +105,7 @@ def test_a_changed_input_is_redone(root, options, redone, encoded):
     shard(root / "corpus", root / "out", **options)
     encoded.clear()
     add_input(root, "a/1.jsonl", 99)
-    shard(root / "corpus", root / "out", **options)
+    shard(root / "corpus", root / "out", **options, replace=True)
     assert sorted(encoded) == redone
     assert folder_bytes(root / "out") == fresh_bytes(root, options)
 
@@ -116,7 +116,7 @@ def test_a_removed_input_leaves_no_files(root, options, name):
     shard(root / "corpus", root / "out", **options)
     (root / "raw" / name).unlink()
     ingest(root / "raw", root / "corpus", val_fraction=0, workers=1)
-    shard(root / "corpus", root / "out", **options)
+    shard(root / "corpus", root / "out", **options, prune=True)
     assert folder_bytes(root / "out") == fresh_bytes(root, options)
 
 
@@ -126,7 +126,7 @@ def test_a_part_number_that_the_corpus_uses_again(root, options, encoded):
     (root / "raw/a/0.jsonl").unlink()
     add_input(root, "a/3.jsonl", 7)
     encoded.clear()
-    shard(root / "corpus", root / "out", **options)
+    shard(root / "corpus", root / "out", **options, replace=True)
     assert len(encoded) == (1 if options is BIN else 3)
     texts = [text for seed in (2, 3, 7) for text in random_texts(8, seed)]
     assert all_tokens(root / "out")["a", "train"] == byte_ids(texts).tolist()
@@ -135,7 +135,7 @@ def test_a_part_number_that_the_corpus_uses_again(root, options, encoded):
 
 def test_new_settings_replace_all_of_the_old_files(root):
     for options in (BIN, PT, PT | {"seq_len": 7}, BIN | {"shard_tokens": "1M"}):
-        shard(root / "corpus", root / "out", **options)
+        shard(root / "corpus", root / "out", **options, replace=True)
         assert folder_bytes(root / "out") == fresh_bytes(root, options)
     assert not (root / "out/a/train").exists()
 
@@ -182,7 +182,7 @@ class Killed(BaseException):
 @both_formats
 def test_an_update_can_stop_at_every_rename_or_deletion(root, options, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # only for speed
-    options = options | {"shard_tokens": "1M"}
+    options = options | {"shard_tokens": "1M", "replace": True}
     shard(root / "corpus", root / "before", **options)
     add_input(root, "a/1.jsonl", 99)
     add_input(root, "b/1.jsonl", 98)
@@ -293,7 +293,7 @@ def test_a_user_s_files_are_never_touched(root):
 
     in_the_way.unlink()
     for options in (BIN, PT):
-        shard(root / "corpus", root / "out", **options)
+        shard(root / "corpus", root / "out", **options, replace=True)
     assert [path.read_text() for path in theirs] == ["mine"] * 3
 
 

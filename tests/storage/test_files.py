@@ -1,4 +1,6 @@
 import errno
+import fcntl
+import os
 
 import pytest
 
@@ -23,7 +25,11 @@ def test_a_staged_folder_appears_only_when_whole(tmp_path):
 
 
 def test_a_second_writer_is_refused_until_the_first_ends(tmp_path):
-    with locked(tmp_path), pytest.raises(LmprepError, match="in use"), locked(tmp_path):
+    with (
+        locked(tmp_path),
+        pytest.raises(LmprepError, match=f"pid {os.getpid()} on"),
+        locked(tmp_path),
+    ):
         pass
     with locked(tmp_path):
         pass
@@ -34,3 +40,26 @@ def test_locking_clears_only_our_leftovers(tmp_path):
     (tmp_path / "notes.tmp").write_text("mine")
     with locked(tmp_path):
         assert {p.name for p in tmp_path.iterdir()} == {"notes.tmp", LOCK_NAME}
+
+
+def test_a_writer_inside_the_folder_keeps_its_staging_files(tmp_path):
+    with locked(tmp_path / "inner"), staged(tmp_path / "inner/deep/a") as aside:
+        aside.write_text("whole")
+        with locked(tmp_path):
+            pass
+    assert (tmp_path / "inner/deep/a").read_text() == "whole"
+
+
+@pytest.mark.parametrize("number", [524, errno.ENOSYS])
+def test_without_locks_the_lock_file_keeps_a_second_writer_out(
+    tmp_path, monkeypatch, capsys, number
+):
+    def unsupported(*_):
+        raise OSError(number, "not supported")
+
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+    for _ in range(2):
+        refused = pytest.raises(LmprepError, match=f"(?s)pid {os.getpid()} .*delete .*{LOCK_NAME}")
+        with locked(tmp_path), refused, locked(tmp_path):
+            pass
+    assert "mount option" in capsys.readouterr().err

@@ -1,6 +1,7 @@
 """Read ids from one token file: scattered windows through a map, long ranges directly."""
 
 import mmap
+import os
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -9,7 +10,8 @@ import numpy as np
 
 from lmprep.shards.manifest import RESTORE_SHARDS, TokenFile
 
-MAX_OPEN_FILES = 256  # over all folders; each map holds a descriptor
+# Over all folders. Each map holds a descriptor, and most of those are left to the rest of a job.
+MAX_OPEN_FILES = min(256, os.sysconf("SC_OPEN_MAX") // 4)
 _LONG_READ_TOKENS = 1 << 16
 
 
@@ -45,7 +47,7 @@ class TokenFileReader:
 
     def _stored(self, start: int, stop: int) -> np.ndarray:
         if stop - start < _LONG_READ_TOKENS:
-            return _mapped(self)[start:stop]
+            return _mapped(self)[start:stop].copy()  # a view would keep the file open
         # The map has read-ahead turned off, which would make a long cold read crawl.
         self.check_size()
         dtype = np.dtype(self.file.dtype)

@@ -19,6 +19,7 @@ from lmprep.shards.interchange.converted_formats import count_rows, parquet_rows
 from lmprep.shards.interchange.finding import Found
 from lmprep.shards.interchange.in_place_formats import InPlaceFile
 from lmprep.shards.manifest import (
+    DEFAULT_SHARD_TOKENS,
     FileSpan,
     SourceSegment,
     SourceSplit,
@@ -27,7 +28,6 @@ from lmprep.shards.manifest import (
     id_dtype,
 )
 from lmprep.shards.write.bin_shards import (
-    DEFAULT_SHARD_TOKENS,
     MAX_SHARD_DOCUMENTS,
     EncodedDocuments,
     write_shards,

@@ -15,7 +15,6 @@ from lmprep.shards.manifest import SourceSegment, TokenFile
 from lmprep.storage.manifests import write_blocks
 from lmprep.storage.records import Record
 
-DEFAULT_SHARD_TOKENS = 2_000_000_000
 MAX_SHARD_DOCUMENTS = 2_000_000  # a shard's index and origins are held until it is whole
 
 

@@ -1,22 +1,27 @@
 """The tasks of `shard`: each encodes a few corpus parts into shards, unless it already has."""
 
+import errno
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 
+from lmprep.errors import LmprepError
 from lmprep.prep.corpus import Part, read_part
+from lmprep.prep.texts import text_buffers
 from lmprep.shards.formats.origins import Origins
-from lmprep.shards.manifest import TOKENIZER_FOLDER, file_name, id_dtype
+from lmprep.shards.manifest import TOKENIZER_FOLDER, SplitName, file_name, id_dtype
 from lmprep.shards.write.bin_shards import BinShard, EncodedDocuments, write_shards
 from lmprep.storage.files import hash_json, write_receipt
 from lmprep.storage.records import Record
 from lmprep.tokenize.base import Tokenizer
 from lmprep.tokenize.info import TokenizerInfo
 from lmprep.tokenize.loading import open_saved
+from lmprep.units import format_bytes
 from lmprep.workers import Runner
 
 RESTORE_CORPUS = "restore it, or run `lmprep ingest` again"
@@ -106,6 +111,9 @@ class Task:
         return sum(part.text_bytes for part in self.parts)
 
 
+Tasks = dict[SplitName, list[Task]]
+
+
 class _Receipt(Record):
     shards: list[BinShard]
 
@@ -125,15 +133,31 @@ def _worker_tokenizer(folder: Path, info_json: str) -> Tokenizer:
     return open_saved(folder, TokenizerInfo.from_json(info_json))
 
 
+def _out_of_memory(batch: pa.RecordBatch) -> LmprepError:
+    sizes = np.diff(text_buffers(batch.column("text"))[1])
+    longest = int(sizes.argmax())
+    return LmprepError(
+        f"out of memory while encoding row {batch['row'][longest]} of {batch['file'][longest]}, "
+        f"a document of {format_bytes(sizes[longest])}; use fewer --workers, raise the limit "
+        "(see `ulimit -v`), or ingest it as several documents (see --text-mode). "
+        "Finished work is kept"
+    )
+
+
 def _encode(tokenizer: Tokenizer, bos: bool, batch: pa.RecordBatch) -> EncodedDocuments:
-    ids, lengths = tokenizer.encode_documents(batch.column("text"), bos=bos)
+    try:
+        ids, lengths = tokenizer.encode_documents(batch.column("text"), bos=bos)
+    except (MemoryError, OSError) as error:
+        if isinstance(error, OSError) and error.errno != errno.ENOMEM:
+            raise
+        raise _out_of_memory(batch) from None
     files, rows = batch.column("file").dictionary_encode(), batch.column("row").to_numpy()
     origins = Origins(files.dictionary.to_pylist(), files.indices.to_numpy(), rows)
     return EncodedDocuments(ids, lengths, origins)
 
 
-def _documents(
-    task: Task, tokenizer: Tokenizer, encoders: Runner | None
+def encode_task(
+    task: Task, tokenizer: Tokenizer, encoders: Runner | None = None
 ) -> Iterator[EncodedDocuments]:
     encode = partial(_encode, tokenizer, task.job.bos)
     for part in task.parts:
@@ -150,7 +174,7 @@ def run_task(
     if shards := _finished_shards(task, receipt):
         return shards
     tokenizer = tokenizer or _worker_tokenizer(job.out / TOKENIZER_FOLDER, job.tokenizer.to_json())
-    documents = _documents(task, tokenizer, encoders)
+    documents = encode_task(task, tokenizer, encoders)
     dtype = id_dtype(job.tokenizer.vocab_size)
     shards = write_shards(job.out, task.stem, documents, dtype, job.shard_tokens, task.key)
     write_receipt(receipt, _Receipt(shards=shards).to_json())

@@ -11,7 +11,9 @@ from lmprep.errors import LmprepError, suggest
 from lmprep.prep.corpus import CorpusManifest, Part
 from lmprep.shards.formats.pt import DEFAULT_SEQ_LEN, MAX_PT_TOKENS, pt_claims
 from lmprep.shards.manifest import (
+    DEFAULT_SHARD_TOKENS,
     SPLITS,
+    TOKENIZER_FOLDER,
     FileSpan,
     ShardsManifest,
     ShardsSummary,
@@ -20,26 +22,27 @@ from lmprep.shards.manifest import (
     SplitName,
     TokenFile,
 )
-from lmprep.shards.write.bin_shards import DEFAULT_SHARD_TOKENS, BinShard
+from lmprep.shards.write.appending import require_append, require_same_settings
+from lmprep.shards.write.bin_shards import BinShard
 from lmprep.shards.write.claiming import claim_with_tokenizer
 from lmprep.shards.write.encoding import (
     RESTORE_CORPUS,
     Job,
     Task,
+    Tasks,
     group_parts,
     run_task,
     task_bytes,
 )
+from lmprep.shards.write.lost_text import measure_lost_text
 from lmprep.shards.write.pt_rows import finished_rows, write_pt_split
 from lmprep.storage.files import StrPath, hash_json
 from lmprep.storage.manifests import FileRecord
 from lmprep.storage.output_folder import OutputFolder, open_output
 from lmprep.tokenize.base import Tokenizer
-from lmprep.tokenize.loading import load_tokenizer
+from lmprep.tokenize.loading import load_tokenizer, open_saved
 from lmprep.units import parse_count
 from lmprep.workers import Engine, Runner, task_runner, thread_runner
-
-Tasks = dict[SplitName, list[Task]]
 
 
 class Written(NamedTuple):
@@ -52,34 +55,49 @@ def shard(
     corpus: StrPath,
     out: StrPath,
     *,
-    tokenizer: StrPath,
+    tokenizer: StrPath | None = None,
     format: Literal["bin", "pt"] = "bin",
     seq_len: int | None = None,
     shard_tokens: int | str = DEFAULT_SHARD_TOKENS,
     bos: bool = False,
     eod: str | None = None,
+    allow_lossy: bool = False,
+    replace: bool = False,
+    prune: bool = False,
     workers: int | None = None,
     engine: Engine = "local",
 ) -> ShardsSummary:
     """Encode a corpus into token shards in `out`; return tokens and documents per source.
 
     `tokenizer` is a folder from `train_tokenizer`, a SentencePiece `.model`, a `tokenizer.json`,
-    a Hugging Face Hub name, or "bytes". A rerun keeps the shards that are still right.
+    a Hugging Face Hub name, or "bytes"; by default, the one that `out` already has. A rerun keeps
+    the shards that are still right and appends. Anything else needs `replace` or `prune`.
     """
     settings = _settings(format, seq_len, shard_tokens, bos)
     source = _open_corpus(Path(corpus))
-    encoder = load_tokenizer(tokenizer, eod=eod)
-    if bos and encoder.info.bos_id is None:
+    if tokenizer is None and eod is not None:
+        raise LmprepError("--eod names a token of --tokenizer; give both, or neither")
+    given = None if tokenizer is None else load_tokenizer(tokenizer, eod=eod)
+    if given and bos and given.info.bos_id is None:
         raise LmprepError(f"{tokenizer} has no beginning-of-text token; leave out --bos")
 
     with (
         open_output(Path(out), "shard", ShardsManifest) as output,
         task_runner(workers, engine, threads=True) as runner,
     ):
+        encoder = given or _carried_tokenizer(output)
         folders = Path(corpus).resolve(), output.folder, output.work
         job = Job(*folders, encoder.info, bos, settings["shard_tokens"])
         tasks = _plan(job, source.parts, settings, output.previous)
-        _claim(output, tasks, encoder, format)
+        if not replace:
+            require_same_settings(output, encoder, format, settings)
+            require_append(output, job, tasks, encoder, prune)
+        unchanged = output.previous if _is_done(output.previous, tasks) else None
+        if unchanged:
+            lost_text = unchanged.lost_text
+        else:
+            lost_text = measure_lost_text(job.corpus, source.parts, encoder, allow_lossy)
+        claim_with_tokenizer(output, _names(tasks, format), encoder, stays_finished=bool(unchanged))
         encode = partial(_encode, runner=runner, local=encoder if engine == "local" else None)
         if format == "pt":
             written = _write_pt(output, runner, tasks, encode, settings["seq_len"])
@@ -94,6 +112,7 @@ def shard(
             tokenizer=encoder.info,
             settings=settings,
             counts=source.counts(),
+            lost_text=lost_text,
             sequences=list(_sequences(source, tasks, written)),
             files=[file for split in written.values() for file in split.files],
             other_files=[file for split in written.values() for file in split.other_files],
@@ -120,6 +139,15 @@ def _settings(
     if format == "pt":
         seq_len, tokens = seq_len or DEFAULT_SEQ_LEN, min(tokens, MAX_PT_TOKENS)
     return {"seq_len": seq_len, "shard_tokens": tokens, "bos": bos}
+
+
+def _carried_tokenizer(output: OutputFolder[ShardsManifest]) -> Tokenizer:
+    if not output.previous or not output.previous.tokenizer:
+        raise LmprepError(
+            f"give --tokenizer, as {output.folder} holds no shards yet: a folder from "
+            "`lmprep tokenize`, a tokenizer's file, a Hugging Face Hub name, or `bytes`"
+        )
+    return open_saved(output.folder / TOKENIZER_FOLDER, output.previous.tokenizer)
 
 
 def _open_corpus(folder: Path) -> CorpusManifest:
@@ -166,16 +194,18 @@ def _plan(
     }
 
 
-def _claim(
-    output: OutputFolder[ShardsManifest], tasks: Tasks, tokenizer: Tokenizer, format: str
-) -> None:
+def _is_done(previous: ShardsManifest | None, tasks: Tasks) -> bool:
+    sequences = previous.sequences if previous else []
+    before = {segment.made_from for sequence in sequences for segment in sequence.segments}
+    return before == {task.key for split in tasks.values() for task in split}
+
+
+def _names(tasks: Tasks, format: str) -> list[str]:
+    """The files to claim."""
     names = [task.stem for split in tasks.values() for task in split]
     if format == "pt":
         names += [path for name in tasks for path in pt_claims(*name)]
-    sequences = output.previous.sequences if output.previous else []
-    before = {segment.made_from for sequence in sequences for segment in sequence.segments}
-    unchanged = before == {task.key for split in tasks.values() for task in split}
-    claim_with_tokenizer(output, names, tokenizer, stays_finished=unchanged)
+    return names
 
 
 def _write_pt(

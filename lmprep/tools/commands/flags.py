@@ -22,6 +22,15 @@ workers_option = click.option(
 engine_option = choice_option(
     "--engine", ["local", "ray"], "Run here, or on a Ray cluster with a shared file system."
 )
+replace_option = click.option(
+    "--replace", is_flag=True, help="Overwrite what was stored from other inputs or settings."
+)
+prune_option = click.option(
+    "--prune", is_flag=True, help="Drop what was stored and is no longer among the inputs."
+)
+allow_lossy_option = click.option(
+    "--allow-lossy", is_flag=True, help="Accept a tokenizer that loses over 0.1% of the characters."
+)
 set_option = click.option(
     "--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a recipe key."
 )

@@ -13,7 +13,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from lmprep.errors import LmprepError
 from lmprep.progress import note, printable
+from lmprep.shards.manifest import DEFAULT_SHARD_TOKENS, ShardsManifest
+from lmprep.storage.manifests import MANIFEST_NAME
 from lmprep.tools.tables import cell_text
 
 _LOG_WIDTH = 1000
@@ -45,11 +48,36 @@ def print_next(*words: object) -> None:
     note(f"Next: lmprep {shlex.join(map(str, words))}")
 
 
+def print_next_after_ingest(corpus: Path, *, is_new: bool) -> None:
+    """More text keeps the tokenizer: a new one would not fit the shards and runs made so far."""
+    tokenizer, shards = corpus.parent / "tokenizer", corpus.parent / "shards"
+    if is_new:
+        print_next("tokenize", corpus, "-o", tokenizer)
+    elif (flags := _shard_flags(shards)) is not None:
+        print_next("shard", corpus, *flags, "-o", shards)
+    else:
+        named = tokenizer if (tokenizer / MANIFEST_NAME).exists() else "TOKENIZER"
+        print_next("shard", corpus, "--tokenizer", named, "-o", shards)
+
+
+def _shard_flags(shards: Path) -> list[object] | None:
+    """The flags that append to this folder, if `shard` made it."""
+    try:
+        manifest = ShardsManifest.read_to_update(shards, "shard")
+    except LmprepError:
+        return None
+    settings, is_pt = manifest.settings, manifest.format == "pt"
+    flags = ["--format", "pt", "--seq-len", settings["seq_len"]] if is_pt else []
+    if settings["shard_tokens"] != DEFAULT_SHARD_TOKENS:
+        flags += ["--shard-tokens", settings["shard_tokens"]]
+    return [*flags, "--bos"] if settings["bos"] else flags
+
+
 def print_next_after(kind: str, path: Path) -> None:
     """Name the command that usually comes next for a recipe, or for a folder of this kind."""
     match kind:
         case "corpus":
-            print_next("tokenize", path, "-o", path.parent / "tokenizer")
+            print_next_after_ingest(path, is_new=not (path.parent / "shards").exists())
         case "tokenizer":
             print_next("shard", "CORPUS", "--tokenizer", path, "-o", path.parent / "shards")
         case "shards":

@@ -6,12 +6,16 @@ from typing import Any
 import click
 
 import lmprep
+from lmprep.progress import printable
 from lmprep.shards.manifest import ShardsSummary, SplitSummary
 from lmprep.tools.commands.flags import (
     PATH,
+    allow_lossy_option,
     choice_option,
     engine_option,
     json_option,
+    prune_option,
+    replace_option,
     workers_option,
 )
 from lmprep.tools.commands.printing import print_json, print_next, print_table
@@ -33,16 +37,17 @@ def print_sources(result: ShardsSummary) -> None:
         ),
         f"{result['tokens']:,} tokens, vocabulary {result['vocab_size']:,}",
     )
+    for name, share in result.get("lost_text", {}).items():
+        click.echo(printable(f"{name}: the tokenizer loses {share:.3%} of the characters"))
 
 
 @click.command("shard")
 @click.argument("corpus", type=PATH)
 @click.option(
     "--tokenizer",
-    required=True,
     metavar="T",
     help="A folder from `tokenize`, a SentencePiece .model, a tokenizer.json, "
-    "a Hugging Face Hub name, or `bytes`.",
+    "a Hugging Face Hub name, or `bytes`.  [default: that of the shards in --out]",
 )
 @click.option("-o", "--out", required=True, type=PATH, help="The shards folder.")
 @choice_option("--format", ["bin", "pt"], "Megatron .bin/.idx pairs, or 2-D tensors.")
@@ -58,11 +63,14 @@ def print_sources(result: ShardsSummary) -> None:
 )
 @click.option("--bos", is_flag=True, help="Start each document with the BOS token.")
 @click.option("--eod", metavar="TOKEN", help="The token that ends a document.  [default: the EOS]")
+@allow_lossy_option
+@replace_option
+@prune_option
 @workers_option
 @engine_option
 @json_option
 def shard_command(corpus: Path, out: Path, as_json: bool, **options: Any) -> None:
-    """Encode a corpus into token shards. A rerun keeps finished work.
+    """Encode a corpus into token shards. A rerun keeps finished work, and appends.
 
     \b
     Example:

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 import lmprep
-from lmprep.tools.commands.flags import PATH, choice_option, json_option
+from lmprep.tools.commands.flags import PATH, choice_option, json_option, replace_option
 from lmprep.tools.commands.printing import print_json, print_next, print_table
 
 
@@ -23,6 +23,7 @@ from lmprep.tools.commands.printing import print_json, print_next, print_table
 @click.option(
     "--special", metavar="TOKEN", multiple=True, help="Reserve an id for a token; repeatable."
 )
+@replace_option
 @json_option
 def tokenize_command(corpus: Path, out: Path, as_json: bool, **options: Any) -> None:
     """Train a lossless SentencePiece tokenizer on a corpus.

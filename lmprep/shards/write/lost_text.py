@@ -1,0 +1,56 @@
+"""How much of a corpus's text a tokenizer loses, measured on a sample."""
+
+import unicodedata
+from collections import Counter
+from pathlib import Path
+
+from lmprep.errors import LmprepError, listed
+from lmprep.prep.corpus import Part
+from lmprep.tokenize.base import ByteTokenizer, Tokenizer
+from lmprep.tokenize.sampling import draw_sample
+from lmprep.tokenize.sentencepiece_model import SentencePieceTokenizer, is_lossless
+
+MAX_LOST_SHARE = 0.001
+_SAMPLE_BYTES = 1_000_000
+_SAMPLE_BYTES_A_SOURCE = 100_000
+
+
+def _keeps_every_byte(tokenizer: Tokenizer) -> bool:
+    """If its settings say so, no sample is needed."""
+    if isinstance(tokenizer, SentencePieceTokenizer):
+        return is_lossless(tokenizer.model)
+    return isinstance(tokenizer, ByteTokenizer)
+
+
+def _characters(text: str) -> Counter[str]:
+    return Counter(unicodedata.normalize("NFKC", text))
+
+
+def measure_lost_text(
+    corpus: Path, parts: list[Part], tokenizer: Tokenizer, allow_lossy: bool
+) -> dict[str, float]:
+    """The share of characters that decoding does not give back, for each source that loses any."""
+    if _keeps_every_byte(tokenizer):
+        return {}
+    budget = max(_SAMPLE_BYTES, _SAMPLE_BYTES_A_SOURCE * len({part.source for part in parts}))
+    shares, refused = {}, []
+    for source, passages in draw_sample(corpus, parts, budget).items():
+        lost, total = Counter[str](), 0
+        for passage in passages:
+            text = passage.strip(" ")  # passages are cut at spaces
+            given = _characters(text)
+            lost += given - _characters(tokenizer.decode(tokenizer.encode(text)))
+            total += given.total()
+        if not lost:
+            continue
+        shares[source] = lost.total() / total
+        if shares[source] > MAX_LOST_SHARE:
+            commonest = ", ".join(repr(character) for character, _ in lost.most_common(5))
+            refused.append(f"{source}: {shares[source]:.2%} of {total:,}, such as {commonest}")
+    if refused and not allow_lossy:
+        raise LmprepError(
+            f"this tokenizer loses characters of {corpus}, in a sample of each source:"
+            f"{listed(refused)}\nTrain one that keeps them with `lmprep tokenize`, or pass "
+            "--allow-lossy"
+        )
+    return shares
