@@ -159,9 +159,10 @@ def test_a_rerun_keeps_what_is_right_and_redoes_the_rest(tmp_path):
     with pytest.raises(LmprepError, match="unfinished"):
         load_tokenizer(out)
     assert train_tokenizer(corpus, out) == first
-    assert train_tokenizer(corpus, out, vocab_size=300)["vocab_size"] == 300
+    assert train_tokenizer(corpus, out, vocab_size=300, replace=True)["vocab_size"] == 300
     make_corpus(tmp_path, {"one": [made_up_text(500)], "two": ["more"]})
-    assert list(train_tokenizer(corpus, out, vocab_size=300)["sources"]) == ["one", "two"]
+    again = train_tokenizer(corpus, out, vocab_size=300, replace=True)
+    assert list(again["sources"]) == ["one", "two"]
 
 
 def test_other_files_are_never_replaced(corpus, tmp_path):

@@ -36,7 +36,9 @@ REMAKES = {  # its corpus, and the options of `shard`
 def remake(base, kind, out):
     corpus, options = REMAKES[kind]
     shutil.rmtree(out, ignore_errors=True)
-    lmprep.shard(base / corpus, out, workers=1, **({"tokenizer": TOKENIZER} | options))
+    lmprep.shard(
+        base / corpus, out, workers=1, replace=True, **({"tokenizer": TOKENIZER} | options)
+    )
 
 
 def exported(run, out, **options):

@@ -40,7 +40,7 @@ def test_a_run_or_a_checkpoint_alone_samples_scores_and_exports(tmp_path, bos):
     expected = answers(run.folder, tmp_path)
     assert json.loads(expected[2][2])["bos_token_id"] == (1 if bos else 2)
     shutil.rmtree(here / "shards")
-    make_shards(here / "shards", *TEXTS, tokenizer="bytes")
+    make_shards(here / "shards", *TEXTS, tokenizer="bytes", replace=True)
     assert answers(run.folder, tmp_path) == expected
     copies = [shutil.copytree(path, tmp_path / path.name) for path in (run.folder, run.checkpoint)]
     shutil.rmtree(here)
@@ -62,7 +62,9 @@ def test_a_version_1_run_takes_the_tokenizer_of_its_shards_only_if_that_is_its_o
         assert "another tokenizer" in command(*words, run, fails=True).stderr
     assert "appended later" not in command("ledger", run).stdout
     shutil.rmtree(stored / "bin")
-    lmprep.shard(stored / "corpus", stored / "bin", tokenizer=stored / "tokenizer", bos=True)
+    lmprep.shard(
+        stored / "corpus", stored / "bin", tokenizer=stored / "tokenizer", bos=True, replace=True
+    )
     assert "has changed" in command("sample", run, fails=True).stderr
 
 
