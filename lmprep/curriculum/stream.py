@@ -1,6 +1,6 @@
 """Batches as tensors, for lmprep's trainer or for your own loop."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,9 +17,9 @@ from lmprep.curriculum.order.addresses import Addresses, addresses, step_ranges,
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.curriculum.order.rows import RowTokens, read_rows
 from lmprep.curriculum.planning.prepare import prepare
+from lmprep.curriculum.recipe.tables import Overrides, RecipeLike, override_list
 from lmprep.errors import LmprepError
 from lmprep.progress import warn
-from lmprep.storage.files import StrPath
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,22 +140,22 @@ def _tensors(tokens: RowTokens, rows: slice, pinned: bool) -> tuple[torch.Tensor
 
 
 def open_stream(
-    recipe: StrPath,
+    recipe: RecipeLike,
     rank: int = 0,
     world_size: int = 1,
     start_step: int = 0,
     *,
-    overrides: Sequence[str] = (),
+    overrides: Overrides = (),
     shards: ShardPaths = (),
 ) -> BatchStream:
     """The batches of a recipe, or of a run folder's stored plan, for your own training loop.
 
     Each batch is this rank's rows of one step; the ranks in order make the whole step. To resume,
     on any number of ranks, pass the steps already done as `start_step`: there is no other state.
-    `overrides` are "KEY=VALUE" strings, as for `--set`. `shards` says where they are now.
+    `recipe` and `overrides` are as for `plan`. `shards` says where they are now.
     """
-    if not Path(recipe).is_dir():
-        curriculum = prepare(recipe, [*overrides, *shards_override(shards)])
+    if isinstance(recipe, Mapping) or not Path(recipe).is_dir():
+        curriculum = prepare(recipe, [*override_list(overrides), *shards_override(shards)])
     elif overrides:
         raise LmprepError(f"{recipe} is a run, whose plan is fixed; pass overrides with a recipe")
     else:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from lmprep.curriculum.accounting.balance import times_seen, token_balance
-from lmprep.curriculum.accounting.ledger import Ledger
+from lmprep.curriculum.accounting.ledger import Ledger, PhaseAccount, SourceAccount
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.errors import LmprepError
 from lmprep.progress import warn
@@ -19,6 +19,12 @@ def _with_total(rows: list[list[Any]]) -> list[list[Any]]:
     return [*rows, ["(all)", *(sum(c) if all(type(v) is int for v in c) else "" for c in columns)]]
 
 
+def token_coverage(account: SourceAccount) -> float:
+    """The share of a source's tokens that were sampled. The ledger's `coverage` is of its rows."""
+    left_out = account.get("cropped_tokens", 0) + account.get("short_tokens", 0)
+    return account["unique_tokens"] / max(account["available_tokens"] + left_out, 1)
+
+
 def sources_table(ledger: Ledger) -> Table:
     rows = [
         [
@@ -28,7 +34,7 @@ def sources_table(ledger: Ledger) -> Table:
             seen["sampled_tokens"] - seen["skipped_tokens"],
             f"{seen['sampled_tokens'] / max(ledger['tokens'], 1):.1%}",
             f"{seen['epochs']:.4f}",
-            f"{seen['coverage']:.2%}",
+            f"{token_coverage(seen):.2%}",
         ]
         for name, seen in ledger["sources"].items()
     ]
@@ -36,11 +42,20 @@ def sources_table(ledger: Ledger) -> Table:
     return Table(headers, _with_total(rows), f"Tokens after {ledger['steps']:,} steps")
 
 
+def phase_labels(phases: list[PhaseAccount]) -> list[str]:
+    """An amendment splits a phase, and its later parts are told apart by their first step."""
+    names = [phase["name"] for phase in phases]
+    return [
+        f"{name} from {phase['first_step']:,}" if name in names[:number] else name
+        for number, (name, phase) in enumerate(zip(names, phases, strict=True))
+    ]
+
+
 def phases_table(ledger: Ledger) -> Table:
     phases = ledger["phases"]
     rows = [[name, *(p["windows"].get(name, 0) for p in phases)] for name in ledger["sources"]]
     steps = ["(steps)", *(f"{p['first_step']:,} to {p['last_step']:,}" for p in phases)]
-    headers = ["source", *(phase["name"] for phase in phases)]
+    headers = ["source", *phase_labels(phases)]
     return Table(headers, [steps, *_with_total(rows)], "Windows in each phase")
 
 

@@ -179,7 +179,9 @@ def _best(checkpoints: list[Path]) -> list[Path]:
     return sorted(losses, key=losses.__getitem__)[:1]
 
 
-def prune(run: Path, settings: CheckpointSettings, rollback_step: int | None) -> None:
+def prune(
+    run: Path, settings: CheckpointSettings, rollback_step: int | None, kept_steps: set[int]
+) -> None:
     """`rollback_step` is the latest step to which the next rollback could return."""
     if not settings.keep:
         return
@@ -190,5 +192,9 @@ def prune(run: Path, settings: CheckpointSettings, rollback_step: int | None) ->
         kept += checkpoints[max(len(early) - 1, 0) :]  # the later ones must live to be old enough
     for path in checkpoints:
         step, every = checkpoint_step(path), settings.milestone_steps
-        if path not in kept and not (every and step and step % every == 0):
+        if (
+            path not in kept
+            and step not in kept_steps
+            and not (every and step and step % every == 0)
+        ):
             remove_checkpoint(path)

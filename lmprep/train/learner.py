@@ -84,6 +84,7 @@ class Learner:
         # The real targets of all ranks are not known yet, so divide by the slots for now.
         weight = loss_scale / (batch_size * batch.input_ids.shape[1])
         sums, stat_names = self._accumulate(batch, batch_size, weight * self.world.size)
+        self.parallel.check_ranks_agree()
         self._gradients = [local_part(p.grad) for p in self._parameters if p.grad is not None]
         norm = torch.nn.utils.get_total_norm(self._gradients).to(sums)
         if not (self.parallel.sharded or self.world.leads):  # copies of one gradient count once

@@ -24,7 +24,7 @@ from lmprep.train.guard import Apply, Guard, Rollback, Skip
 from lmprep.train.learner import Learner, Outcome, seed_torch
 from lmprep.train.learner_setup import device_name, parameter_count
 from lmprep.train.monitor.reporting import Reporter
-from lmprep.train.optim.schedules import scale_at
+from lmprep.train.optim.schedules import scale_at, steps_before_decay
 from lmprep.train.run_writer import RunWriter, last_good_step
 from lmprep.train.starting import StartingPoint
 
@@ -44,6 +44,7 @@ class Session:
         self.curriculum, self.schedule = start.curriculum, start.schedule
         self.recipe, self.plan = self.curriculum.recipe, self.curriculum.plan
         self.last_step = last_step  # the end of the plan, or `--stop-after`
+        self._before_decay = steps_before_decay(start.schedule)  # saved, and kept for good
         self.progress = Progress()
         self.writer = RunWriter(folder, start)
         self.reporter: Reporter | None = None
@@ -176,7 +177,7 @@ class Session:
     def evaluate_if_due(self) -> HeldOutScores:
         step, saves = self.progress.step, self.recipe.checkpoint
         ranks_saves = saves.keep and saves.keep_best and _due(step, saves.every_steps)
-        due = _due(step, self.recipe.eval.every_steps) or ranks_saves or step == self.plan.steps
+        due = _due(step, self.recipe.eval.every_steps) or ranks_saves or step == self.last_step
         return self.evaluate() if due else {}
 
     def evaluate(self) -> HeldOutScores:
@@ -198,7 +199,8 @@ class Session:
 
     def _save_due(self) -> bool:
         step, saves = self.progress.step, self.recipe.checkpoint
-        return _due(step, saves.every_steps) or _due(step, saves.milestone_steps) or self.finished()
+        periodic = _due(step, saves.every_steps) or _due(step, saves.milestone_steps)
+        return periodic or step in self._before_decay or self.finished()
 
     def save_if_due(self, held_out: HeldOutScores) -> None:
         if self._save_due():
@@ -221,7 +223,7 @@ class Session:
             )
             reach = guard.next_rollback_steps()
             back = None if reach is None else last_good_step(step + 1, reach)
-            checkpoints.prune(self.folder, self.recipe.checkpoint, back)
+            checkpoints.prune(self.folder, self.recipe.checkpoint, back, self._before_decay)
 
         self.world.on_leader(write)
 

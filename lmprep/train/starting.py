@@ -14,20 +14,28 @@ from lmprep.curriculum.accounting.run_folder import (
 )
 from lmprep.curriculum.accounting.run_logs import EVENTS_NAME, METRICS_NAME, read_log
 from lmprep.curriculum.order.curriculum import Curriculum
+from lmprep.curriculum.order.plan import Pin
 from lmprep.curriculum.planning.amending import recipe_changes, tokenizer_faults
+from lmprep.curriculum.planning.overlap import marked_pins
 from lmprep.curriculum.planning.prepare import prepare, prepare_table
-from lmprep.curriculum.recipe.tables import RecipeError, Table, read_table
+from lmprep.curriculum.recipe.tables import (
+    RecipeError,
+    RecipeLike,
+    Table,
+    override_list,
+    read_table,
+    recipe_path,
+)
 from lmprep.errors import LmprepError
 from lmprep.progress import note, warn
+from lmprep.storage.files import hash_json
 from lmprep.storage.manifests import MANIFEST_NAME, no_manifest
-from lmprep.train.optim.schedules import continued_schedule, new_schedule, scale_at
-
-LOW_SCALE = 0.05  # of the peak rate: a longer budget that goes on from less will learn little
+from lmprep.train.optim.schedules import Terms, continued_schedule, new_schedule, scale_at
 
 
 @dataclass(frozen=True)
 class TrainRequest:
-    recipe: Path
+    recipe: RecipeLike
     out: Path
     overrides: Sequence[str]
     amend: bool = False
@@ -106,14 +114,14 @@ def plan_start(request: TrainRequest, resumes: bool, checkpoint: Path | None) ->
     start = _fresh(request, table)
     plan = start.curriculum.plan
     if faults := tokenizer_faults(parent.plan, plan.vocab_size, plan.tokenizer_hash):
-        raise RecipeError(request.recipe, faults)
+        raise RecipeError(recipe_path(request.recipe), faults)
     changes = recipe_changes(parent.recipe, start.curriculum.recipe)
     model_changes = [str(change) for change in changes if change.table == "model"]
     return replace(start, kind="weights", checkpoint=checkpoint, changes=model_changes)
 
 
 def _fresh(request: TrainRequest, table: Table) -> StartingPoint:
-    curriculum = prepare_table(table, request.recipe, request.overrides)
+    curriculum = prepare_table(table, recipe_path(request.recipe), request.overrides)
     schedule = new_schedule(curriculum.recipe.schedule, curriculum.plan.steps)
     return StartingPoint("new", curriculum, schedule, request.started_from)
 
@@ -121,41 +129,53 @@ def _fresh(request: TrainRequest, table: Table) -> StartingPoint:
 def _continued(
     request: TrainRequest, stored: StartingPoint, step: int, *, amend: bool
 ) -> StartingPoint:
-    parent, schedule = stored.curriculum, stored.schedule
+    parent = stored.curriculum
     curriculum = prepare(
         request.recipe, request.overrides, parent=parent, at_step=step, amend=amend
     )
     curriculum.origins = parent.origins
     recipe, steps = curriculum.recipe, curriculum.plan.steps
-    if (steps, recipe.schedule) != (parent.plan.steps, parent.recipe.schedule):
-        schedule = continued_schedule(schedule, step, recipe.schedule, steps)
-        _warn_of_low_rate(schedule, step)
     differences = recipe_changes(parent.recipe, recipe)
     changes = [str(change) for change in differences]
     amended = curriculum.plan.segments != parent.plan.segments
     if amended and step:  # this also names the sources that came or went
         changes = list(dict.fromkeys(changes + curriculum.plan.amendments[-1].changes))
     amended |= any(change.table in ("optimizer", "schedule") for change in differences)
+    if step == steps and (amended or stored.kind == "branch"):
+        raise LmprepError(
+            f"nothing is left to train: a budget counts from step 1, and the checkpoint's {step:,} "
+            "steps have used it up. Raise it, or start at 0 with --from RUN --weights-only"
+        )
+    terms = Terms.of(parent, step), Terms.of(curriculum, step)
     return replace(
         stored,
         curriculum=curriculum,
-        schedule=schedule,
+        schedule=continued_schedule(stored.schedule, step, *terms),
         step=step,
         changes=changes,
         amended=amended,
     )
 
 
-def _warn_of_low_rate(schedule: list[SchedulePiece], step: int) -> None:
-    if (
-        schedule[-1].settings.warmup_steps <= step
-        and (scale := scale_at(schedule, step + 1)) < LOW_SCALE
-    ):
-        warn(
-            f"the schedule goes on from its current rate, which is only {scale:.2g} of the peak. "
-            "To train faster, amend the rates under [optimizer], or use --from with a checkpoint "
-            "from before the decay"
-        )
+def held_out_pins(start: StartingPoint) -> list[Pin]:
+    """The plan's pins, once it is known what of their held-out text is trained on. It reads."""
+    if start.kind in ("resume", "branch") and not start.amended:
+        return start.curriculum.plan.pins
+    brought = start.checkpoint if start.kind == "weights" else None
+    pins = marked_pins(start.curriculum, StoredRun(brought).curriculum if brought else None)
+    if names := [repr(pin.name) for pin in pins if pin.trained_on]:
+        note(f"Evaluation leaves out held-out text of {', '.join(names)} that is also trained on")
+    return pins
+
+
+def shared_facts(start: StartingPoint) -> dict[str, object]:
+    """What must be the same on every rank, by name. Paths may differ."""
+    plan = start.curriculum.plan
+    tables = start.curriculum.recipe.model_dump(mode="json", exclude={"data": {"shards"}})
+    settings = (setting.partition("=") for setting in override_list(tables))
+    facts: dict[str, object] = {key: value for key, _, value in settings}
+    facts |= {f"the tokens of {pin.name!r}": pin.identity for pin in plan.pins}
+    return facts | {"the plan": hash_json(plan.plain()), "the steps that are done": start.step}
 
 
 def announce(start: StartingPoint) -> None:
@@ -166,8 +186,12 @@ def announce(start: StartingPoint) -> None:
         note(f"  {change}")
     for message in start.curriculum.warnings:
         warn(message)
-    if start.kind == "branch" and start.step == start.curriculum.plan.steps:
-        warn(
-            f"nothing is left to train: a budget counts from step 1, and the checkpoint's "
-            f"{start.step:,} steps have used it up. Raise it, or pass --weights-only to start at 0"
-        )
+    if start.amended and start.step < (steps := start.curriculum.plan.steps):
+        peak, piece = start.curriculum.recipe.optimizer.lr, start.schedule[-1]
+        turns = sorted({start.step + 1, piece.settings.warmup_steps, steps})
+        rates = [
+            f"{peak * scale_at(start.schedule, step):.3g} at step {step:,}"
+            for step in turns
+            if start.step < step <= steps
+        ]
+        note(f"  The rate will be {', '.join(rates)}")

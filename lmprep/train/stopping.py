@@ -6,6 +6,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from lmprep.train.result import TrainResult
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C, passed on once the run is saved, so that it ends the caller's loop too."""
+
+    def __init__(self, result: TrainResult) -> None:
+        super().__init__(f"stopped after step {result['steps']:,}")
+        self.result = result
+
 
 @dataclass
 class StopRequest:

@@ -2,17 +2,25 @@
 
 import io
 import tempfile
-from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext, redirect_stderr
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import NonNegativeInt
 
 from lmprep.curriculum.accounting.run_folder import RunManifest, ShardPaths
 from lmprep.curriculum.accounting.run_recipe import shards_override
-from lmprep.curriculum.recipe.tables import apply_overrides, inner_table, read_table, value_text
+from lmprep.curriculum.recipe.tables import (
+    Overrides,
+    RecipeLike,
+    apply_overrides,
+    inner_table,
+    override_list,
+    read_table,
+    value_text,
+)
 from lmprep.errors import LmprepError, require
 from lmprep.progress import note
 from lmprep.storage.files import LOCK_NAME, StrPath, locked
@@ -23,18 +31,26 @@ from lmprep.train.learner_setup import build_learner, describe
 from lmprep.train.monitor.reporting import open_reporter
 from lmprep.train.result import TrainResult, read_result
 from lmprep.train.session import Session
-from lmprep.train.starting import StartingPoint, TrainRequest, announce, find_origin, plan_start
-from lmprep.train.stopping import catching_signals
+from lmprep.train.starting import (
+    StartingPoint,
+    TrainRequest,
+    announce,
+    find_origin,
+    held_out_pins,
+    plan_start,
+    shared_facts,
+)
+from lmprep.train.stopping import Interrupted, catching_signals
 
 DRY_RUN_STEPS = 4
 
 
 def train_model(
-    recipe: StrPath,
+    recipe: RecipeLike,
     out: StrPath | None = None,
     *,
-    overrides: Sequence[str] = (),
-    stop_after: int | None = None,
+    overrides: Overrides = (),
+    stop_after: NonNegativeInt | None = None,
     amend: bool = False,
     from_checkpoint: StrPath | None = None,
     weights_only: bool = False,
@@ -43,23 +59,29 @@ def train_model(
 ) -> TrainResult:
     """Train by `recipe` in the folder `out`, or resume the run that is there.
 
-    `overrides` are "KEY=VALUE". Under `torchrun`, every rank calls this and gets the same result.
-    `shards` takes the place of the recipe's `data.shards`.
+    `recipe` and `overrides` are as for `plan`; `shards` takes the place of `data.shards`. Under
+    `torchrun`, every rank calls this and gets the same result. After Ctrl-C it saves, and then
+    raises `KeyboardInterrupt`.
     """
     if out is None and not dry_run:
         raise LmprepError("name the run folder with -o RUN; only --dry-run needs none")
     if weights_only and from_checkpoint is None:
         raise LmprepError("--weights-only needs --from CHECKPOINT")
     source = None if from_checkpoint is None else Path(from_checkpoint)
-    device = _device_choice(Path(recipe), overrides)
-    overrides = [*overrides, f"train.device={value_text(device)}", *shards_override(shards)]
+    device = _device_choice(recipe, overrides)
+    overrides = [
+        *override_list(overrides),
+        f"train.device={value_text(device)}",
+        *shards_override(shards),
+    ]
     with join_world(device) as world, ExitStack() as stack:
+        world.require_same({"--stop-after": stop_after, "--dry-run": dry_run})
         # The trainer seeds torch at every step; its caller's state is put back afterwards.
         gpus = [world.device] if world.device.type == "cuda" else []
         stack.enter_context(torch.random.fork_rng(devices=gpus))
         scratch = _scratch_folder(out, world, stack) if dry_run else None
         folder = Path(out or scratch or "")
-        request = TrainRequest(Path(recipe), folder, overrides, amend, source, weights_only)
+        request = TrainRequest(recipe, folder, overrides, amend, source, weights_only)
         if scratch:
             return _dry_run(request, scratch, world, stop_after)
         start = _lock_and_plan(request, world, stack)
@@ -92,7 +114,10 @@ def _continue(
             step, signal_name = _run_session(request, start, world, last_step, track)
     elif world.leads:
         note(f"{out} is already at step {step:,} of {steps:,}; nothing to do")
-    return world.on_leader(lambda: read_result(out, curriculum, step, signal_name))
+    result = world.on_leader(lambda: read_result(out, curriculum, step, signal_name))
+    if signal_name == "SIGINT":
+        raise Interrupted(result if track else _as_dry_run(result))
+    return result
 
 
 def _run_session(
@@ -129,7 +154,7 @@ def _has_news(out: Path, start: StartingPoint) -> bool:
     return lost_recipe or stored.curriculum != start.curriculum.to_stored(out)
 
 
-def _device_choice(recipe: Path, overrides: Sequence[str]) -> Any:
+def _device_choice(recipe: RecipeLike, overrides: Overrides) -> Any:
     """Read ahead of the rest, since the ranks must meet before one of them looks at the folder."""
     table = read_table(recipe)
     apply_overrides(table, overrides)
@@ -139,11 +164,14 @@ def _device_choice(recipe: Path, overrides: Sequence[str]) -> Any:
 def _plan_start(request: TrainRequest, world: World) -> StartingPoint:
     origin = world.on_leader(lambda: find_origin(request))
     with nullcontext() if world.leads else redirect_stderr(io.StringIO()):  # warn only once
-        start = plan_start(request, *origin)
+        start = world.on_every_rank(lambda: plan_start(request, *origin))
+        world.require_same(shared_facts(start))
         announce(start)
-    for tracker in start.curriculum.recipe.log.trackers if world.leads else ():
-        require(tracker, extra=tracker)
+    trackers = start.curriculum.recipe.log.trackers
+    world.on_leader(lambda: all(require(tracker, extra=tracker) for tracker in trackers))
     receipts = world.on_leader(lambda: start.curriculum.check_tokens(start.receipts))
+    pins = world.on_leader(lambda: held_out_pins(start))
+    start.curriculum.plan = start.curriculum.plan.changed(pins=pins)
     return replace(start, receipts=receipts)
 
 
@@ -182,4 +210,8 @@ def _dry_run(
     result = _continue(request, start, world, (start.step + last) // 2, track=False)
     if result["stopped_by"] in (None, "stop_after"):
         result = _continue(request, _plan_start(request, world), world, last, track=False)
+    return _as_dry_run(result)
+
+
+def _as_dry_run(result: TrainResult) -> TrainResult:
     return result | {"dry_run": True, "checkpoint": None}

@@ -195,6 +195,7 @@ def test_overrides(small_shards, tmp_path):
     path = write_recipe(tmp_path, small_shards, data={"max_oversample": 2})
     sets = [
         "train.tokens=0.1k",
+        'phase.0.weights={"é"=1}',
         'phase.0.weights."é"=2',
         "phase[0].name=one",
         "data.max_oversample=",
@@ -276,7 +277,7 @@ def test_little_or_nothing_held_out(small_shards, tmp_path):
 
 def test_a_tail_of_documents_is_whole_ones_and_never_the_first(tmp_path):
     shards = make_shards(tmp_path / "s", {"one": ["only"], "two": ["first", "a long last one"]})
-    data = {"packing": "documents", "val_tail": 0.01}
+    data = {"packing": "documents", "val_tail": 0.01, "crop": "start"}
     curriculum = planned(tmp_path, shards, data=data, train={"epochs": 1})
     assert [pin.windows for pin in curriculum.plan.pins] == [1, 1]
     assert held_out_rows(curriculum, "two", 5)[0].tolist() == [list(b"a long l")]

@@ -117,7 +117,7 @@ def test_crops_follow_their_weights(tmp_path):
 
 def test_the_ledger_of_many_documents_in_any_order_of_asking(small_shards, tmp_path, monkeypatch):
     monkeypatch.setattr("lmprep.curriculum.order.packings.documents._BLOCK", 7)
-    data = {"packing": "documents", "seq_len": 20}
+    data = {"packing": "documents", "seq_len": 20, "crop": "start"}
     stream = open_stream(write_recipe(tmp_path, small_shards, data=data, train={"epochs": 2}))
     totals = np.cumsum([0, *(int((batch.target_ids >= 0).sum()) for batch in stream)])
     for step in np.random.default_rng(0).permutation(len(totals)).tolist():

@@ -118,7 +118,7 @@ def test_roles_and_blocks_are_told_from_the_layers(project, tied):
 
 
 def test_a_model_with_its_own_loss_trains_as_one_with_logits(project, command):
-    tables = {"data": {"packing": "documents"}, "train": {"micro_batch_size": 4}}
+    tables = {"data": {"packing": "documents", "crop": "start"}, "train": {"micro_batch_size": 4}}
     plain = train(write_recipe(project, model=MODEL, **tables), project / "plain")
     recipe = write_recipe(project, model=MODEL | {"family": "my_models.net:OwnLoss"}, **tables)
     assert losses(train(recipe, project / "own")) == pytest.approx(losses(plain), rel=1e-5)

@@ -39,7 +39,7 @@ def family_recipe(folder, shards, model):
     """Trident follows streams, mamba has padded rows, neon uses Muon and symboliclight dropout."""
     tables = {
         "symboliclight": {"model": {"dropout": 0.1}},
-        "mamba": {"data": {"packing": "documents"}},
+        "mamba": {"data": {"packing": "documents", "crop": "start"}},
         "neon": {"optimizer": {"name": "muon"}},
         "trident": {
             "model": {"tbptt_windows": 2},

@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from lmprep.curriculum.accounting.run_folder import checkpoint_path
 from lmprep.errors import LmprepError
 from lmprep.train.checkpoints import load_model
 from lmprep.train.evaluation.held_out_loss import evaluate
@@ -65,14 +66,16 @@ def test_each_source_scores_as_in_a_plain_loop(run, command):
 
 
 def test_by_default_it_repeats_what_training_logged_for_any_checkpoint(run):
-    for checkpoint in run.checkpoints():
-        result = evaluate(checkpoint)
-        for source, logged in run.evaluations()[result["step"]].items():
+    for step, scores in run.evaluations().items():
+        result = evaluate(checkpoint_path(run.folder, step))
+        for source, logged in scores.items():
             assert result["sources"][source] == pytest.approx(logged)
 
 
 def test_padding_is_not_scored(shards, tmp_path):
-    recipe = write_recipe(tmp_path, shards, data={"packing": "documents", "seq_len": 32})
+    recipe = write_recipe(
+        tmp_path, shards, data={"packing": "documents", "seq_len": 32, "crop": "start"}
+    )
     run = train(recipe, tmp_path / "run")
     rows = [[*text.encode(), EOD] for text in VAL["en"]]
     assert evaluate(run.folder)["sources"]["en"] == expected_scores(run, rows)

@@ -16,7 +16,7 @@ def run(tmp_path):
 
 
 def test_a_misspelt_device_is_not_taken_for_cuda(tmp_path):
-    with pytest.raises(lmprep.LmprepError, match=r"train.device: should be 'auto'.*\"gpu\""):
+    with pytest.raises(lmprep.LmprepError, match=r"train.device should be .*'gpu'"):
         train(write_recipe(tmp_path), tmp_path / "run", "train.device=gpu")
 
 
@@ -29,7 +29,7 @@ def test_from_lists_the_checkpoints_that_there_are(tmp_path, run, path):
 
 def test_from_says_when_the_budget_is_used_up(tmp_path, command, run):
     words = ["train", tmp_path / "recipe.toml", "--from", run.folder, "-o"]
-    assert "nothing is left to train" in command(*words, tmp_path / "idle").stderr
+    assert "nothing is left to train" in command(*words, tmp_path / "idle", fails=True).stderr
     longer = command(*words, tmp_path / "longer", "--set", "train.steps=5")
     assert "nothing is left" not in longer.stderr
 

@@ -24,7 +24,7 @@ from tests.train.helpers import (
     write_recipe,
 )
 
-PADDED = {"data": {"packing": "documents", "seq_len": 40}}
+PADDED = {"data": {"packing": "documents", "seq_len": 40, "crop": "start"}}
 CASES = {
     "muon": {"train": {"batch_size": 5, "micro_batch_size": 2}},
     "adamw-padded": PADDED | {"optimizer": {"name": "adamw"}, "train": {"batch_size": 7}},

@@ -71,7 +71,7 @@ def test_the_trainer_equals_a_plain_loop_on_padded_rows(tmp_path):
     recipe = write_recipe(
         tmp_path,
         model={"family": own_model.FAMILY},
-        data={"packing": "documents", "seq_len": 48},
+        data={"packing": "documents", "seq_len": 48, "crop": "start"},
         train={"micro_batch_size": 4},
         optimizer={
             "name": "adamw",
@@ -107,7 +107,7 @@ def test_the_trainer_equals_a_plain_loop_on_padded_rows(tmp_path):
 @pytest.mark.parametrize("packing", ["windows", "documents"])
 @pytest.mark.parametrize("override", ["micro_batch_size=4", "activation_checkpointing=true"])
 def test_ways_to_save_memory_equal_one_large_batch(tmp_path, packing, override):
-    recipe = write_recipe(tmp_path, data={"packing": packing, "seq_len": 40})
+    recipe = write_recipe(tmp_path, data={"packing": packing, "seq_len": 40, "crop": "start"})
     whole, parts = train(recipe, tmp_path / "a"), train(recipe, tmp_path / "b", f"train.{override}")
     assert parts.data_digest == whole.data_digest
     assert losses(parts) == pytest.approx(losses(whole), abs=1e-4)
@@ -173,8 +173,9 @@ def test_an_epochs_budget_ends_on_its_short_step(tmp_path):
     audit(run.folder)
 
 
-def test_a_changed_plan_needs_amend_and_goes_on_from_the_current_rate(tmp_path):
-    recipe = write_recipe(tmp_path, schedule={"name": "cosine", "warmup_steps": 2})
+def test_a_changed_plan_needs_amend_and_joins_the_new_curve(tmp_path):
+    schedule = {"name": "cosine", "warmup_steps": 2}
+    recipe = write_recipe(tmp_path, schedule=schedule, optimizer={"lr": 0.02})
     before = train(recipe, tmp_path / "run", stop_after=6).metrics()
     with pytest.raises(LmprepError, match=r"train\.steps.*--amend"):
         train(recipe, tmp_path / "run", "train.steps=20")
@@ -182,7 +183,8 @@ def test_a_changed_plan_needs_amend_and_goes_on_from_the_current_rate(tmp_path):
     train(recipe, tmp_path / "run", *changes, amend=True, stop_after=9)
     run = train(recipe, tmp_path / "run", *changes, "checkpoint.every_steps=7")
     assert run.metrics()[:6] == before and run.progress.tokens == (6 * 6 + 14 * 4) * 16
-    assert rates(run)[6] == pytest.approx(rates(run)[5])
+    planned = train(recipe, tmp_path / "planned", "train.steps=20")
+    assert rates(run)[6:] == pytest.approx(rates(planned)[6:])
     assert rates(run)[6:] == sorted(set(rates(run)[6:]), reverse=True)
     assert [event["step"] for event in events(run, "amend")] == [6]
     audit(run.folder)

@@ -148,6 +148,6 @@ def test_a_checkpoint_may_be_a_link_to_another_disk(tmp_path):
     link = train(recipe, tmp_path / "run", stop_after=2).checkpoint
     link.symlink_to(target := link.rename(tmp_path / "elsewhere"))
     assert lmprep.evaluate(link)["step"] == 2
-    run = train(recipe, tmp_path / "run", stop_after=6)
+    run = train(recipe, tmp_path / "run", stop_after=4)
     assert list(link.parent.iterdir()) == [run.checkpoint]
     assert lmprep.verify(target)["ok"]

@@ -50,7 +50,8 @@ class SchedulePiece(Record):
     after_step: int
     total_steps: int
     settings: ScheduleSettings
-    start_scale: float  # the factor on the rates at `after_step`
+    start_scale: float  # where its warm-up begins; without one, the top of its decay
+    decay_after: float | None = added(None)  # if it joins a decay that began at another step
 
 
 @dataclass

@@ -6,6 +6,7 @@ from typing import Any
 
 from lmprep.curriculum.accounting.run_folder import ShardPaths, shard_folders
 from lmprep.curriculum.order.curriculum import Curriculum
+from lmprep.curriculum.recipe.idle_keys import idle_keys
 from lmprep.curriculum.recipe.tables import Table, key_text, merged, value_text
 from lmprep.progress import note
 from lmprep.storage.files import write_atomic
@@ -52,8 +53,11 @@ def recipe_text(curriculum: Curriculum, run: Path, *, whole_history: bool) -> st
     if not whole_history:
         lines.append("# The run was amended, or began from a checkpoint: see events.jsonl.")
         lines.append("# So this file continues it, but in a new folder makes another run.")
+    unset = _unset_keys(curriculum, tables)
+    for name, key in idle_keys(curriculum.recipe):
+        del tables[name][key]
     lines.append(f"seed = {tables.pop('seed')}")
-    if unset := _unset_keys(curriculum, tables):
+    if unset:
         lines.append(f"unset = {value_text(unset)}")
     for name, table in tables.items():
         if isinstance(table, list):

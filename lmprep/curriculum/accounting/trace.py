@@ -3,6 +3,8 @@
 from itertools import islice
 from typing import NotRequired, TypedDict
 
+from pydantic import NonNegativeInt
+
 from lmprep.curriculum.accounting.run_folder import ShardPaths, StoredRun
 from lmprep.curriculum.order.addresses import addresses, by_source, steps_that_drew
 from lmprep.errors import LmprepError, suggest
@@ -51,7 +53,9 @@ def trace_step(run: StrPath, step: int, *, shards: ShardPaths = ()) -> StepTrace
     return {"rows": traced}
 
 
-def trace_document(run: StrPath, file: str, row: int, *, shards: ShardPaths = ()) -> DocumentTrace:
+def trace_document(
+    run: StrPath, file: str, row: NonNegativeInt, *, shards: ShardPaths = ()
+) -> DocumentTrace:
     """The steps so far that sampled any token of an input row. `file` is as `cat` prints it."""
     stored = StoredRun(run, shards)
     curriculum, source = stored.curriculum, file.partition("/")[0]

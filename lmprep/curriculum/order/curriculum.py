@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from lmprep.curriculum.order.kept_tokens import KeptTokens
 from lmprep.curriculum.order.packings.base import HeldOutTokens
 from lmprep.curriculum.order.packings.registry import PACKINGS
 from lmprep.curriculum.order.pinning import origins_hash, pinned_sequence, tokenizer_hash
@@ -104,8 +105,7 @@ class Curriculum:
     @property
     def drawn(self) -> list[str]:
         """The sources that some phase weights. The others are only evaluated."""
-        weighted = {name for segment in self.plan.segments for name in segment.quotas}
-        return [name for name in self.plan.sources if name in weighted]
+        return [name for name in self.plan.sources if name in self.plan.weighted]
 
     def check_tokens(
         self, trusted: Collection[str] = (), *, held_out_only: bool = False
@@ -192,11 +192,18 @@ class Curriculum:
         return self._sequences[source, split]
 
     def held_out(self, source: str) -> HeldOutTokens:
-        """The source's `val_tail` if it gave one up, else its held-out split."""
+        """The source's `val_tail` if any is left, else its held-out split; never trained text."""
         pin = self.plan.pin(source)
-        if pin.tail_tokens:
-            return HeldOutTokens(self.sequence(source), pin.tokens - pin.tail_tokens)
-        return HeldOutTokens(self.sequence(source, "val"), 0)
+
+        def untrained(split: str, start: int) -> HeldOutTokens:
+            whole, marks = self.sequence(source, split), pin.trained_on.get(split)
+            if not marks:
+                return HeldOutTokens(whole, start)
+            return HeldOutTokens(KeptTokens(whole, start, marks), 0)
+
+        if pin.tail_tokens and (tail := untrained("train", pin.tail_start)).tokens:
+            return tail
+        return untrained("val", 0)
 
     def warning_steps(self) -> dict[str, int]:
         """The step at which each source reaches `data.warn_epochs`, for those that do."""

@@ -12,7 +12,7 @@ from lmprep.curriculum.order.mixing import Mixer
 from lmprep.curriculum.order.permutation import Shuffles
 from lmprep.curriculum.recipe.settings import PackingName
 from lmprep.errors import LmprepError
-from lmprep.storage.records import Record
+from lmprep.storage.records import Record, added
 
 ORDER_VERSION = 1
 
@@ -35,6 +35,12 @@ class Pin(Record):
     short_tokens: int = 0
     cropped_tokens: int = 0
     since_step: int = 0  # the steps that were done when it entered
+    # By split, the stretches of held-out text that are trained on too; see planning/overlap.py.
+    trained_on: dict[str, list[tuple[int, int]]] = added({})
+
+    @property
+    def tail_start(self) -> int:
+        return self.tokens - self.tail_tokens
 
 
 class PlanSegment(Record):
@@ -84,6 +90,11 @@ class Plan(Record):
     def sources(self) -> list[str]:
         """Names, in the order that `source_ids` index."""
         return [pin.name for pin in self.pins]
+
+    @cached_property
+    def weighted(self) -> set[str]:
+        """The sources to which some phase gives a weight."""
+        return {name for segment in self.segments for name in segment.quotas}
 
     @cached_property
     def source_numbers(self) -> dict[str, int]:

@@ -96,6 +96,12 @@ def mixture_changes(old: Recipe, draft: Draft) -> list[str]:
     return [str(change) for change in _differences(_mixture(old), _mixture(draft), ())]
 
 
+def rate_faults(old: Recipe, new: Recipe) -> list[str]:
+    """The changes that leave the data alone, and yet need an amendment."""
+    changes = [c for c in recipe_changes(old, new) if c.table in ("optimizer", "schedule")]
+    return [f"{change}. {USE_AMEND}" for change in changes]
+
+
 def fixed_faults(old: Recipe, draft: Draft) -> list[str]:
     """The changes that not even an amendment may make."""
     changes = list(_differences(old.seed, draft.seed, ("seed",)))

@@ -1,6 +1,5 @@
 """From a recipe file to a plan: for a new run, a resumed one, or an amended one."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -16,33 +15,37 @@ from lmprep.curriculum.order.pinning import (
     tokenizer_hash,
 )
 from lmprep.curriculum.order.plan import ORDER_VERSION, Amendment, Pin, Plan
-from lmprep.curriculum.planning import amending
+from lmprep.curriculum.planning import amending, intent
 from lmprep.curriculum.planning.segments import PlanRequest, lay_out
+from lmprep.curriculum.planning.shard_checks import pretrained_faults
 from lmprep.curriculum.planning.shortage import shortage_faults
 from lmprep.curriculum.recipe.checks import Draft, checked, read_draft
+from lmprep.curriculum.recipe.idle_keys import idle_key_faults
 from lmprep.curriculum.recipe.settings import DataSettings, Recipe
 from lmprep.curriculum.recipe.tables import (
+    Overrides,
     RecipeError,
+    RecipeLike,
     Table,
     apply_overrides,
     inner_table,
     merged,
     read_table,
+    recipe_path,
 )
 from lmprep.curriculum.recipe.training_settings import combination_faults
 from lmprep.errors import LmprepError, suggest
 from lmprep.progress import warn
 from lmprep.shards.reader import Shards
-from lmprep.storage.files import StrPath
 
 _TRAINING_TABLES = ("optimizer", "schedule", "guard", "checkpoint", "eval", "log")
 
 
-def plan(recipe: StrPath, *, overrides: Sequence[str] = ()) -> Ledger:
+def plan(recipe: RecipeLike, *, overrides: Overrides = ()) -> Ledger:
     """Check a recipe, and return the ledger that its run will have at the end.
 
-    `overrides` are "KEY=VALUE" strings, as for `--set`. Nothing is read but the manifests and,
-    for `documents` packing, the document indexes.
+    `recipe` is a TOML file, or its tables as a dict. `overrides` are "KEY=VALUE" strings, as for
+    `--set`, or a dict such as {"train.steps": 100}.
     """
     curriculum = prepare(recipe, overrides)
     for message in curriculum.warnings:
@@ -51,8 +54,8 @@ def plan(recipe: StrPath, *, overrides: Sequence[str] = ()) -> Ledger:
 
 
 def prepare(
-    recipe_path: StrPath,
-    overrides: Sequence[str] = (),
+    recipe: RecipeLike,
+    overrides: Overrides = (),
     *,
     parent: Curriculum | None = None,
     at_step: int = 0,
@@ -65,8 +68,8 @@ def prepare(
     [optimizer] or [schedule], needs `amend`. The model, the tokenizer and whatever defines a
     window never change. Nothing is printed: see the result's `warnings`.
     """
-    path = Path(recipe_path)
-    return prepare_table(read_table(path), path, overrides, _Planning(parent, at_step, amend))
+    work = _Planning(parent, at_step, amend)
+    return prepare_table(read_table(recipe), recipe_path(recipe), overrides, work)
 
 
 @dataclass
@@ -82,12 +85,12 @@ class _Planning:
 
 
 def prepare_table(
-    table: Table, path: Path, overrides: Sequence[str] = (), work: _Planning | None = None
+    table: Table, path: Path, overrides: Overrides = (), work: _Planning | None = None
 ) -> Curriculum:
     """`prepare`, for the tables of a recipe that would be at `path`."""
     work = work or _Planning()
     parent, file_keys = work.parent, amending.mixture_keys(table)
-    apply_overrides(table, overrides)
+    written = apply_overrides(table, overrides)
     if parent:
         table = amending.inherit(table, parent)
     draft = read_draft(table, path.parent, work.faults)
@@ -102,10 +105,15 @@ def prepare_table(
     if parent:
         work.faults += amending.model_faults(parent.recipe, draft)
     recipe = _resolve(table, draft, planned, work.faults)
+    if recipe:
+        work.faults += idle_key_faults(recipe, written, parent.recipe if parent else None)
+        work.faults += intent.weight_faults(recipe, written, parent, folders)
     if parent and recipe and not work.amend:
-        changes = amending.recipe_changes(parent.recipe, recipe)
-        guarded = [change for change in changes if change.table in ("optimizer", "schedule")]
-        work.faults += [f"{change}. {amending.USE_AMEND}" for change in guarded]
+        work.faults += amending.rate_faults(parent.recipe, recipe)
+    if recipe and planned:
+        work.faults += intent.source_faults(recipe, written, planned, parent, work.homes)
+    if recipe and folders and not parent:
+        work.faults += pretrained_faults(recipe.model, path.parent, folders)
     if work.faults:
         raise RecipeError(path, work.faults)
     assert recipe and planned
@@ -117,12 +125,7 @@ def prepare_table(
         file_keys=file_keys,
         opened=list(dict.fromkeys(work.homes.values())),
     )
-    curriculum.warnings = work.warnings + _source_warnings(curriculum)
-    if (warmup := recipe.schedule.warmup_steps) > planned.steps:
-        curriculum.warnings.append(
-            f"schedule.warmup_steps: the run ends at step {planned.steps:,}, so a warm-up of "
-            f"{warmup:,} steps never reaches the peak rate; lower it"
-        )
+    curriculum.warnings = work.warnings + intent.doubts(curriculum, written)
     return curriculum
 
 
@@ -197,7 +200,7 @@ def _pins(data: DataSettings, offered: dict[str, Shards], work: _Planning) -> li
     parent, pins, faults = work.parent, [], []
     old = {pin.name: pin for pin in parent.plan.pins} if parent else {}
     # A source enters the plan when a phase weights it. Until then it may change or go.
-    entered = {name for s in parent.plan.segments for name in s.quotas} if parent else set()
+    entered = parent.plan.weighted if parent else set()
     for name in [*old, *sorted(offered.keys() - old.keys(), key=lambda name: name.encode())]:
         try:
             if parent and name in entered:
@@ -206,7 +209,9 @@ def _pins(data: DataSettings, offered: dict[str, Shards], work: _Planning) -> li
                 pins.append(old[name])
             elif name in offered:
                 since = old[name].since_step if name in old else work.step
-                pins.append(pin_source(offered[name], name, data, since))
+                pin = pin_source(offered[name], name, data, since)
+                unchanged = name in old and pin == old[name].changed(trained_on={})
+                pins.append(old[name] if unchanged else pin)
         except LmprepError as error:
             needed = "" if name in offered else f"this run draws on the source {name!r}, but "
             faults.append(f"data.shards: {needed}{error}")
@@ -283,24 +288,3 @@ def _same_data(request: PlanRequest, old: Plan) -> bool:
     ignored: dict[str, Any] = {"segments": {"__all__": {"requested"}}, "pins": True}
     same = new.model_dump(exclude=ignored) == old.model_dump(exclude=ignored)
     return same and not layout.short
-
-
-def _source_warnings(curriculum: Curriculum) -> list[str]:
-    data, planned, warnings = curriculum.recipe.data, curriculum.plan, []
-    natural = any(phase.weights == "natural" for phase in curriculum.recipe.phase)
-    for pin in planned.pins:
-        if natural and not pin.windows:
-            why = curriculum.packing.why_empty(pin, data)
-            warnings.append(f"{pin.name!r} is left out, as it {why}")
-    ends = planned.cursors_at(planned.steps)
-    nearing = [
-        f"{name!r} at step {step:,} (it ends at {ends[name] / planned.units(name):.2f})"
-        for name, step in sorted(curriculum.warning_steps().items(), key=lambda item: item[1])
-    ]
-    if nearing:
-        more = f", and {len(nearing) - 8} more" if len(nearing) > 8 else ""
-        warnings.append(
-            f"data.warn_epochs: {data.warn_epochs:g} epochs are reached by "
-            f"{', '.join(nearing[:8])}{more}"
-        )
-    return warnings

@@ -9,7 +9,6 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from lmprep.curriculum.recipe.settings import (
     BUDGET_KEYS,
-    PACKING_KEYS,
     DataSettings,
     Phase,
     Recipe,
@@ -152,13 +151,7 @@ def _mentions(table: Table) -> list[Mention]:
 
 def _read_data(table: Any, faults: list[str]) -> DataSettings | None:
     vital = DataSettings.model_fields.keys() - {"warn_epochs"}
-    data = checked(DataSettings, ["data"], table, faults, vital)
-    for key, packings in PACKING_KEYS.items():
-        default = DataSettings.model_fields[key].default
-        if data and data.packing not in packings and getattr(data, key) != default:
-            names = " or ".join(map(value_text, packings))
-            faults.append(f"data.{key}: it has no effect unless data.packing = {names}")
-    return data
+    return checked(DataSettings, ["data"], table, faults, vital)
 
 
 def _read_phases(tables: Any, faults: list[str]) -> list[Phase] | None:

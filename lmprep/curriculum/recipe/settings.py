@@ -21,8 +21,6 @@ BUDGET_KEYS = ("tokens", "steps", "epochs")
 
 Weight = Annotated[float, Field(ge=0)]
 PackingName = Literal["windows", "documents", "streams"]
-# The keys of [data] that only some packings use.
-PACKING_KEYS = {"min_tokens": ["documents"], "crop": ["documents"], "stream_windows": ["streams"]}
 Crop = Literal["start", "end", "random"]
 Seed = Annotated[int, Field(ge=0, lt=2**63, strict=True)]
 
@@ -85,7 +83,8 @@ class DataSettings(_StrictTable):
     )
     crop: Crop | dict[Crop, Weight] = Field(
         "start",
-        description="For `documents`: the part of a long one to keep, or weights for the three.",
+        description="For `documents`: the part of a long one to keep, or weights for the three. "
+        "Required if any is too long.",
     )
     stream_windows: int = Field(
         64, ge=1, description="For `streams`: consecutive windows that a row follows."

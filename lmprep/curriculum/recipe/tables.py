@@ -1,16 +1,24 @@
 """A recipe as plain tables: reading the file, laying `--set` over it, and writing TOML."""
 
+import copy
 import json
+import os
 import re
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lmprep.curriculum.recipe.settings import BUDGET_KEYS
 from lmprep.errors import LmprepError
+from lmprep.storage.files import StrPath
 
 Table = dict[str, Any]
+RecipeLike = StrPath | Mapping[str, Any]  # a TOML file, or its tables
+Overrides = Sequence[str] | Mapping[str, Any]  # as for `--set`, or {"train.steps": 100}
+
+_WHOLE_VALUES = ("weights", "crop")  # tables that are one value, and so are never merged
 
 
 class RecipeError(LmprepError):
@@ -46,11 +54,30 @@ def value_text(value: Any) -> str:
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(value_text, value))}]"
     if isinstance(value, float):
-        return repr(value).removesuffix(".0")
+        return repr(float(value)).removesuffix(".0")
     return json.dumps(value, ensure_ascii=False, default=str).replace("\x7f", "\\u007f")
 
 
-def read_table(path: Path) -> Table:
+def _plain(value: Any) -> Any:
+    """A copy of Python data in the types that TOML gives."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.tolist() if hasattr(value, "tolist") else value  # numpy's numbers
+
+
+def recipe_path(recipe: RecipeLike) -> Path:
+    """Tables count as a file in the working directory, to which their paths are relative."""
+    return Path("the recipe" if isinstance(recipe, Mapping) else recipe)
+
+
+def read_table(recipe: RecipeLike) -> Table:
+    if isinstance(recipe, Mapping):
+        return dict(_plain(recipe))
+    path = Path(recipe)
     if not path.is_file():
         problem = "is a folder, not a recipe" if path.is_dir() else "does not exist"
         raise LmprepError(f"{path} {problem}; write a recipe with `lmprep init SHARDS -o FILE`")
@@ -82,18 +109,61 @@ def _parse_override(override: str) -> tuple[list[str], Any]:
     if not match:
         raise LmprepError(f"cannot read --set {override!r}; write it like --set train.steps=100")
     keys = [key.strip('"') for key in re.findall(part, match[1])]
-    text = match[2].strip()
+    text = re.sub(
+        r"^([+-]?)\.(?=\d+([eE][+-]?\d+)?$)", r"\g<1>0.", match[2].strip()
+    )  # TOML has no .5
     try:
         return keys, tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         return keys, text or None  # a bare word is a string, and nothing unsets the key
 
 
-def apply_overrides(table: Table, overrides: Sequence[str]) -> None:
-    """Set each KEY=VALUE in `table`. A budget replaces the file's, whatever its unit."""
+def override_list(overrides: Overrides) -> list[str]:
+    """As the KEY=VALUE strings of `--set`."""
     if isinstance(overrides, str):
         raise LmprepError(f"overrides is a list of KEY=VALUE strings; pass [{overrides!r}]")
+    if isinstance(overrides, Mapping):
+        return [text for key, value in _plain(overrides).items() for text in _flat(key, value)]
+    return list(overrides)
+
+
+def _flat(key: str, value: Any) -> Iterator[str]:
+    if isinstance(value, dict) and key.rpartition(".")[2] not in _WHOLE_VALUES:
+        for inner, item in value.items():
+            yield from _flat(f"{key}.{key_text(inner)}", item)
+    else:
+        yield f"{key}={'' if value is None else value_text(value)}"
+
+
+@dataclass(frozen=True)
+class WrittenKeys:
+    """What the user wrote, as against what a default or an earlier run fills in."""
+
+    in_file: Table
+    overridden: list[list[str]]
+
+    def overrides(self, *keys: str) -> bool:
+        """Whether a `--set` gives this key, or a table around it."""
+        return any(list(keys[: len(given)]) == given for given in self.overridden)
+
+    def has(self, table: str, key: str) -> bool:
+        inside = any(given[:2] == [table, key] for given in self.overridden)
+        return inside or key in inner_table(self.in_file, table)
+
+    def starts_weights(self, phase: int) -> bool:
+        """Whether a phase has no weights but those that `--set` gave one by one."""
+        keys, phases = ["phase", str(phase), "weights"], self.in_file.get("phase")
+        in_file = phases[phase] if isinstance(phases, list) and phase < len(phases) else {}
+        one_by_one = any(given[:3] == keys for given in self.overridden)
+        return one_by_one and not (self.overrides(*keys) or inner_table(in_file, "weights"))
+
+
+def apply_overrides(table: Table, overrides: Overrides) -> WrittenKeys:
+    """Set each KEY=VALUE in `table`. A budget replaces the file's, whatever its unit."""
+    overrides = override_list(overrides)
     parsed = [_parse_override(override) for override in overrides]
+    inner_keys = [[*keys, key] for keys, value in parsed for key in inner_table(value)]
+    written = WrittenKeys(copy.deepcopy(table), [keys for keys, _ in parsed] + inner_keys)
     budgets = [["train", key] for key in BUDGET_KEYS]
     if any(keys in budgets for keys, _ in parsed) and isinstance(table.get("train"), dict):
         table["train"] = {key: v for key, v in table["train"].items() if key not in BUDGET_KEYS}
@@ -116,3 +186,4 @@ def apply_overrides(table: Table, overrides: Sequence[str]) -> None:
             elif not isinstance(inner[slot], dict | list):
                 inner[slot] = {}
             inner = inner[slot]
+    return written

@@ -205,10 +205,6 @@ def combination_faults(
             'use "muon" or "adamw", or train.parallel = "ddp"',
         ),
         (
-            train.compile_mode != "default" and not train.compile,
-            "train.compile_mode: it has no effect unless train.compile = true",
-        ),
-        (
             guard.clip_min_history > guard.clip_max_history,
             f"guard.clip_min_history: {guard.clip_min_history} norms are never reached; "
             f"lower it, or raise guard.clip_max_history from {guard.clip_max_history}",

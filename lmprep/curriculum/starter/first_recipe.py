@@ -20,6 +20,7 @@ from lmprep.errors import LmprepError, suggest
 from lmprep.models.registry import resolve_model
 from lmprep.shards.reader import Shards
 from lmprep.storage.files import StrPath, write_atomic
+from lmprep.units import parse_count
 
 # The `gpt` presets from small to large, each with its sequence length.
 _SIZES = {"tiny": 256, "20m": 512, "50m": 1024, "124m": 1024, "350m": 2048, "1b": 2048}
@@ -44,7 +45,7 @@ def init_recipe(
     out: StrPath,
     *,
     preset: str | None = None,
-    max_tokens: int | None = None,
+    max_tokens: int | str | None = None,
     force: bool = False,
 ) -> InitResult:
     """Write a commented recipe for one pass over one or more shard folders.
@@ -57,6 +58,7 @@ def init_recipe(
     names = [shards] if isinstance(shards, str | os.PathLike) else shards
     if preset is not None and preset not in PRESETS:
         raise LmprepError(f"unknown preset {preset!r}; {suggest(preset, PRESETS)}")
+    max_tokens = None if max_tokens is None else parse_count(max_tokens)
     if max_tokens is not None and max_tokens < 1:
         raise LmprepError(f"max_tokens is {max_tokens}; it must be at least 1")
     if path.is_dir():

@@ -13,7 +13,8 @@ from lmprep.curriculum.starter.first_recipe import init_recipe
 from lmprep.progress import warn
 from lmprep.tools.commands.flags import PATH, json_option, set_option
 from lmprep.tools.commands.printing import print_json, print_next, print_table
-from lmprep.units import format_count, parse_count
+from lmprep.tools.ledger_tables import token_coverage
+from lmprep.units import format_count
 
 
 @click.command("init")
@@ -30,17 +31,14 @@ from lmprep.units import format_count, parse_count
 @click.option("--max-tokens", metavar="N", help="Size the run for at most N tokens, such as 50M.")
 @click.option("--force", is_flag=True, help="Replace a different file of that name.")
 @json_option
-def init_command(
-    shards: tuple[Path, ...], out: Path, max_tokens: str | None, as_json: bool, **options: Any
-) -> None:
+def init_command(shards: tuple[Path, ...], out: Path, as_json: bool, **options: Any) -> None:
     """Write a commented recipe, sized to the data.
 
     \b
     Example:
       lmprep init shards -o recipe.toml
     """
-    limit = None if max_tokens is None else parse_count(max_tokens)
-    result = init_recipe(shards, out, max_tokens=limit, **options)
+    result = init_recipe(shards, out, **options)
     if as_json:
         print_json(result)
     else:
@@ -122,7 +120,7 @@ def _print_sources(curriculum: Curriculum, ledger: Ledger) -> None:
             format_count(source["sampled_tokens"]),
             f"{source['epochs']:.3f}",
             f"{recipe.data.cap(name, recipe.train.epochs)[0]:g}",
-            f"{source['coverage']:.1%}",
+            f"{token_coverage(source):.1%}",
         )
         for name, source in ledger["sources"].items()
     ]

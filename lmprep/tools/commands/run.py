@@ -10,7 +10,7 @@ from lmprep.progress import printable
 from lmprep.tools.commands.flags import PATH, json_option, set_option
 from lmprep.tools.commands.ingest import ingest_command
 from lmprep.tools.commands.printing import print_json, print_next, print_table
-from lmprep.tools.commands.train import exit_if_signalled, print_summary
+from lmprep.tools.commands.train import exit_if_signalled, print_summary, result_of
 from lmprep.tools.demo import write_demo_text
 from lmprep.tools.ledger_tables import sources_table
 
@@ -36,7 +36,7 @@ def run_command(inputs: tuple[str, ...], out: Path, as_json: bool, **options: An
     Example:
       lmprep run input.txt -o out
     """
-    result = lmprep.run(inputs, out, **options)
+    result = result_of(lambda: lmprep.run(inputs, out, **options))
     (print_json if as_json else print_summary)(result)
     exit_if_signalled(result)
     print_next("sample", out / "run", "--prompt", "The")
@@ -58,7 +58,9 @@ def demo_command(folder: Path, max_tokens: str, as_json: bool) -> None:
       lmprep demo
     """
     inputs = write_demo_text(folder / "text")
-    result = lmprep.run(inputs, folder, vocab_size=_DEMO_VOCAB_SIZE, max_tokens=max_tokens)
+    result = result_of(
+        lambda: lmprep.run(inputs, folder, vocab_size=_DEMO_VOCAB_SIZE, max_tokens=max_tokens)
+    )
     exit_if_signalled(result)
     text = lmprep.sample(folder / "run", prompt="Return the", max_tokens=80, top_k=40)["text"]
     if as_json:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,6 +13,7 @@ from lmprep.curriculum.accounting.run_folder import HeldOutScores
 from lmprep.tools.commands.flags import PATH, json_option, set_option, shards_flags, shards_option
 from lmprep.tools.commands.printing import print_json, print_next, print_table
 from lmprep.train.result import TrainResult
+from lmprep.train.stopping import Interrupted
 
 
 def print_summary(result: TrainResult) -> None:
@@ -20,23 +22,31 @@ def print_summary(result: TrainResult) -> None:
         return "-" if value is None else f"{value:.4f}"
 
     done = f"{result['steps']:,} of {result['total_steps']:,} steps, {result['tokens']:,} tokens"
-    at = result["eval_after_step"]
-    after = "after" if at in (None, result["steps"]) else f"at {at:,}"
+    # A signal leaves no time to evaluate, and an earlier loss does not belong beside these counts.
+    after = result["eval_after"] if result["eval_after_step"] == result["steps"] else {}
     print_table(
-        ["source", "tokens", "epochs", "held-out loss before", after, "bits/byte"],
+        ["source", "tokens", "epochs", "held-out loss before", "after", "bits/byte"],
         [
             [
                 source,
                 seen["sampled_tokens"],
                 f"{seen['epochs']:.4f}",
                 figure(result["eval_before"], source, "loss"),
-                figure(result["eval_after"], source, "loss"),
-                figure(result["eval_after"], source, "bits_per_byte"),
+                figure(after, source, "loss"),
+                figure(after, source, "bits_per_byte"),
             ]
             for source, seen in result["ledger"]["sources"].items()
         ],
         title=f"Dry run passed: {done}; nothing was kept" if result["dry_run"] else done,
     )
+
+
+def result_of(training: Callable[[], TrainResult]) -> TrainResult:
+    """Also after Ctrl-C, which the command reports before it exits."""
+    try:
+        return training()
+    except Interrupted as interrupted:
+        return interrupted.result
 
 
 def exit_if_signalled(result: TrainResult) -> None:
@@ -88,7 +98,7 @@ def train_command(recipe: Path, out: Path | None, as_json: bool, **options: Any)
       lmprep train recipe.toml -o run --amend --set train.tokens=5B
       lmprep train anneal.toml -o anneal --from run/checkpoints/step-00020000
     """
-    result = lmprep.train_model(recipe, out, **options)
+    result = result_of(lambda: lmprep.train_model(recipe, out, **options))
     if os.environ.get("RANK", "0") == "0":
         (print_json if as_json else print_summary)(result)
         if result["steps"] == result["total_steps"] and not result["dry_run"]:

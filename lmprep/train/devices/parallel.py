@@ -15,6 +15,8 @@ from torch.utils.checkpoint import checkpoint
 from lmprep.curriculum.recipe.training_settings import TrainSettings
 from lmprep.errors import LmprepError
 from lmprep.models.base import LanguageModel
+from lmprep.models.custom.model import CustomModel
+from lmprep.train.devices.divergence import SameUse, check_buffers
 from lmprep.train.devices.world import World
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -90,6 +92,8 @@ class Parallel:
         self.forward: nn.Module = model
         if self.sharded:
             _shard(model, world)
+            if model.may_skip_parameters:
+                SameUse(model, world)
         else:
             model.to(world.device)
         if world.size > 1 and not self.sharded:
@@ -99,6 +103,11 @@ class Parallel:
                 gradient_as_bucket_view=True,
                 find_unused_parameters=model.may_skip_parameters,
             )
+
+    def check_ranks_agree(self) -> None:
+        """After a step's forward passes. The built-in families keep no state in buffers."""
+        if self.world.size > 1 and isinstance(self.model, CustomModel):
+            check_buffers(self.model, self.world)
 
     def autocast(self) -> torch.autocast:
         dtype = DTYPES[self.precision]

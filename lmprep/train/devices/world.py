@@ -57,9 +57,39 @@ class World:
         result: T = message[0]
         return result
 
+    def on_every_rank(self, work: Callable[[], T]) -> T:
+        """Run `work`, which exchanges nothing. If it fails on any rank, it fails on all."""
+        if self.size == 1:
+            return work()
+        try:
+            result, fault = work(), None
+        except (LmprepError, OSError) as error:
+            fault = str(error)
+        faults = self.gather(fault)
+        for rank, fault in enumerate(faults):
+            if fault is not None:
+                raise LmprepError(fault if len(set(faults)) == 1 else f"on rank {rank}: {fault}")
+        return result
+
+    def require_same(self, facts: dict[str, object]) -> None:
+        """Refuse ranks that were started with different commands, recipes or shards."""
+        first, *others = self.gather(facts)
+        for rank, other in enumerate(others, start=1):
+            for name in first | other:
+                if first.get(name) != other.get(name):
+                    raise LmprepError(
+                        f"the ranks disagree on {name}: rank 0 has {first.get(name)}, and rank "
+                        f"{rank} has {other.get(name)}. Give every node the same command, "
+                        "recipe and shards"
+                    )
+
 
 def _choose_device(choice: str) -> torch.device:
-    """A misspelt choice counts as "auto" here; the recipe's checks then refuse it by name."""
+    if choice not in ("auto", "cpu", "cuda"):
+        raise LmprepError(
+            f'--device or train.device should be "auto", "cpu" or "cuda", not {choice!r}; '
+            "CUDA_VISIBLE_DEVICES chooses among GPUs"
+        )
     if choice == "cpu" or (choice != "cuda" and not torch.cuda.is_available()):
         return torch.device("cpu")
     if not torch.cuda.is_available():
@@ -75,6 +105,23 @@ def _choose_device(choice: str) -> torch.device:
     return torch.device("cuda", index)
 
 
+def _meet(device: torch.device) -> None:
+    store, rank, size = next(dist.rendezvous("env://", timeout=TIMEOUT))
+    # `torchrun --max-restarts` keeps its store, with the addresses of the dead workers in it, so
+    # each attempt gets keys of its own. Nodes count their attempts apart: see docs/scaling-out.md.
+    one_node = os.environ.get("LOCAL_WORLD_SIZE") == str(size)
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") if one_node else "0"
+    on_gpu = device.type == "cuda"
+    dist.init_process_group(
+        "nccl" if on_gpu else "gloo",
+        store=dist.PrefixStore(f"lmprep-{attempt}", store),
+        rank=rank,
+        world_size=size,
+        timeout=TIMEOUT,
+        device_id=device if on_gpu else None,
+    )
+
+
 @contextmanager
 def join_world(device_choice: str) -> Iterator[World]:
     """Join the other processes that `torchrun` started, if there are any."""
@@ -84,13 +131,10 @@ def join_world(device_choice: str) -> Iterator[World]:
     elif int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield World(device)
     else:
-        if device.type == "cuda":
-            dist.init_process_group("nccl", timeout=TIMEOUT, device_id=device)
-        else:
-            dist.init_process_group("gloo", timeout=TIMEOUT)
+        _meet(device)
         try:
             yield World(device, dist.get_rank(), dist.get_world_size())
-        except LmprepError:
+        except (LmprepError, KeyboardInterrupt):
             if device.type == "cpu":  # NCCL would wait here for ranks that met no error
                 dist.destroy_process_group()
             raise
