@@ -18,6 +18,7 @@ from .tools.report.page import report as report
 from .train.evaluation.held_out_loss import evaluate as evaluate
 from .train.evaluation.sampling import sample as sample
 from .train.export.exporting import export_model as export_model
+from .train.export.loading import load_model as load_model
 from .train.training import train_model as train_model
 
 __version__: str

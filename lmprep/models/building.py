@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from lmprep.models.base import LanguageModel
+from lmprep.models.registry import FAMILIES, resolve_model, settings_class
 from lmprep.models.settings import ModelSettings
 
 Weights = dict[str, Tensor]
@@ -32,3 +33,12 @@ def hugging_face_converter(family: type[ModelSettings]) -> Converter | None:
     """`to_hugging_face` of the family's `hf.py`. It has none if transformers has no such model."""
     module = _beside(family, "hf")
     return import_module(module).to_hugging_face if find_spec(module) else None
+
+
+def hugging_face_settings(config: dict[str, Any]) -> ModelSettings:
+    """The way back, from a converter's `config.json`. Any other raises ValueError or KeyError."""
+    for family in FAMILIES:
+        module = _beside(settings_class(family), "hf")
+        if find_spec(module) and (table := import_module(module).from_hugging_face(config)):
+            return resolve_model({"family": family} | table)
+    raise ValueError(f"no family is exported as {config['model_type']}")

@@ -31,6 +31,13 @@ def to_hugging_face(
     return config, {_PREFIX + name: tensor for name, tensor in weights.items()}
 
 
+def from_hugging_face(config: dict[str, Any]) -> dict[str, Any] | None:
+    """The `[model]` table behind a `config.json`; None for another architecture."""
+    if config["model_type"] != FIXED_CONFIG["model_type"]:
+        return None
+    return {ours: config[theirs] for ours, (theirs, _) in CONFIG_KEYS.items()}
+
+
 def _weight_files(pretrained: str, recipe_folder: Path) -> list[Path]:
     for name in _WEIGHT_FILES:
         if path := find_file(pretrained, recipe_folder, name):
