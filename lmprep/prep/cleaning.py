@@ -55,7 +55,7 @@ def _to_strings(bundle: _Bundle) -> tuple[pa.Array, dict[int, Fault], np.ndarray
 def no_usable_record(shown: str, example: str) -> LmprepError:
     return LmprepError(
         f"no record of {shown} gives a text ({example}); if the text is in another field, pass "
-        "--text-field, or make this file a source of its own"
+        "--text-field, make this file a source of its own, or leave it out with --ignore"
     )
 
 
@@ -84,6 +84,7 @@ class Cleaner:
         self.dropped: Counter[str] = Counter()  # by reason
         self.read = self.repaired = self.text_bytes = 0
         self.cut = False  # whether the budget ran out
+        self.cut_in: str | None = None  # the label of the file in which it did
         self.notes: list[str] = []
         self.binaries: list[str] = []
 
@@ -141,6 +142,8 @@ class Cleaner:
         drops = list(self._drops(batch, lengths))
         keep = ~np.logical_or.reduce([dropped for _, dropped in drops])
         read = self._within_budget(lengths * keep)
+        if self.cut:
+            self.cut_in = self._sections[sections[read]].file.label
         keep[read:] = False
         self._count_drops(drops, faults, read)
         self._records += np.bincount(sections[:read], minlength=len(self._sections))
@@ -193,7 +196,11 @@ class Cleaner:
             self._first_faults.setdefault(section, fault)
             note = f"{file.label}, {fault.place}: skipped as {fault.reason}: {fault.detail}"
         else:
-            option = "" if fault.reason == "malformed" else ", pass another --text-field"
+            option = (
+                ""
+                if fault.reason == "malformed"
+                else ", pass another --text-field, --ignore the file"
+            )
             raise LmprepError(
                 f"{file.location.shown}, {fault.place}: {fault.detail}. Fix the record{option}, "
                 "or pass --on-error skip to count and skip such records"

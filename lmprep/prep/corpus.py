@@ -4,7 +4,7 @@ import heapq
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Literal, Self, TypedDict, cast
+from typing import Literal, NotRequired, Self, TypedDict, cast
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -37,6 +37,12 @@ class CorpusDocument(TypedDict):
     text: str
 
 
+class UnreadInputs(TypedDict):
+    max_bytes: int
+    files: int  # that were not read to their end
+    first_file: str
+
+
 class SourceCounts(TypedDict):
     """`Counts`, as results give them."""
 
@@ -44,6 +50,7 @@ class SourceCounts(TypedDict):
     kept: int
     repaired: int
     dropped: dict[str, int]
+    unread: NotRequired[UnreadInputs]  # only if --max-bytes ran out
 
 
 class Counts(Record):
@@ -104,6 +111,7 @@ class Group(Record):
     span: tuple[int, int] | None
     key: str  # hashes the inputs and the settings
     cut_at: int | None  # what was left of --max-bytes, if it ran out in this group
+    cut_in: str | None = added(None)  # the input in which it did
     text_bytes: int  # before duplicates were dropped
     counts: Counts
     notes: list[str]  # the first few skipped records and repairs
@@ -140,6 +148,7 @@ class CorpusSource(Record):
     max_bytes: int | None
     found_in: str | None  # the name of the bare folder that made this source
     pinned: int | None = None  # the hash of a text that stays in training for good
+    unread: list[str] = added([])  # the inputs that --max-bytes left unread, or partly read
 
 
 class CorpusManifest(Manifest):
@@ -148,6 +157,8 @@ class CorpusManifest(Manifest):
 
     sources: dict[str, CorpusSource]
     groups: list[Group]  # in arrival order
+    passed_over: list[str] = added([])  # files beside the inputs that were not read
+    exclusions: FileRecord | None = added(None)  # the phrases of every --exclude so far
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -173,10 +184,18 @@ class CorpusManifest(Manifest):
         groups: dict[str, list[Group]] = {name: [] for name in self.sources}
         for group in self.groups:
             groups[group.source].append(group)
-        return {name: cast(SourceCounts, Counts.total(own).plain()) for name, own in groups.items()}
+        counts = {name: cast(SourceCounts, Counts.total(g).plain()) for name, g in groups.items()}
+        for name, source in self.sources.items():
+            if source.unread and source.max_bytes:
+                counts[name]["unread"] = UnreadInputs(
+                    max_bytes=source.max_bytes,
+                    files=len(source.unread),
+                    first_file=source.unread[0],
+                )
+        return counts
 
     def stored_files(self) -> list[FileRecord]:
-        return [part.file for part in self.parts]
+        return [part.file for part in self.parts] + ([self.exclusions] if self.exclusions else [])
 
 
 def read_part(
@@ -213,6 +232,8 @@ def iter_documents(
     folder: StrPath, source: str | None = None, split: str | None = None
 ) -> Iterator[CorpusDocument]:
     """Each document's source, split, file, row and text, in arrival order."""
+    if split not in (None, "train", "val"):
+        raise LmprepError(f"unknown split {split!r}; {suggest(str(split), ['train', 'val'])}")
     manifest = CorpusManifest.read(Path(folder))
     if source is not None and source not in manifest.sources:
         raise LmprepError(f"{folder} has no source {source!r}; {suggest(source, manifest.sources)}")

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from lmprep.prep.corpus import Format
@@ -32,20 +33,21 @@ PROSE = ("txt", "text", "raw", "tokens", *_MARKUP)
 _BINARY = re.compile(
     "zip|tar|tgz|7z|rar|lz4|br|jar|whl|pdf|epub|docx?|xlsx?|pptx?|od[tsp]|rtf|png|jpe?g|gif|webp|"
     "bmp|ico|tiff?|mp[34]|wav|flac|ogg|mov|avi|ttf|otf|woff2?|py[cod]|so|dll|dylib|exe|[ao]|class|"
-    "bin|idx|pt|pth|ckpt|safetensors|onnx|np[yz]|pkl|pickle|h5|db|sqlite3?|orc|avro|crc|model"
+    "bin|idx|pt|pth|ckpt|safetensors|onnx|np[yz]|pkl|pickle|h5|db|sqlite3?|orc|avro|crc|model|"
+    "deflate|snappy|lzo|lzma|lz|sz|z|mds|tfrecords?|lance|duckdb|mobi|djvu"
 )
 _LEFTOVER = re.compile(
-    r"\..*|~\$.*|.*~|__macosx|__pycache__|_success|_temporary|_delta_log|_(common_)?metadata|"
-    r"_(started|committed)_\d+|thumbs\.db|desktop\.ini|.*\.(tmp|bak|incomplete|crdownload)"
+    r"\..*|~\$.*|.*~|__macosx|__pycache__|_success|_temporary|_(common_)?metadata|"
+    r"_(started|committed)_\d+|thumbs\.db|desktop\.ini|.*\.(tmp|bak|incomplete|crdownload)|"
+    r"cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow|.*[0-9a-f]{16}(_builder|\.incomplete_info)?\.lock"
 )
-_READ_ME = re.compile(r"(read_?me|licen[sc]e|copying)([-_].*)?")
-_ABOUT = re.compile(
-    rf"{_READ_ME.pattern}|notice|changelog|citation|authors|requirements|urls|"
-    r"checksums?|(md5|sha\d+)sums?|dataset_?(card|dict|infos?)|state|_?metadata|manifest|schema|"
-    r"stats|package(-lock)?|([tj]s)?config"
+_CODE = re.compile(
+    "py[ix]?|ipynb|[bz]?a?sh|bat|ps1|[ch](pp|xx)?|cc|cuh?|rs|go|java|kt|scala|swift|rb|php|lua|r|jl|m|"
+    "[mc]?[jt]sx?|vue|s?css|sql|ya?ml|toml|ini|cfg|conf|cmake|mk|gradle|slurm|sbatch|log"
 )
 _SPLIT_WORD = re.compile(
-    r"(?<![a-z])(?:(train(?:ing)?)|val|valid|validation|dev|test|eval)(?![a-z])"
+    r"(?<![a-z])(?:(train(?:ing)?)|val|valid|validation|dev|(?:dev)?test|testing|eval|evaluation|"
+    r"h[eo]ld[-_]?out)(?:set|data)?(?![a-z])"
 )
 
 
@@ -72,78 +74,38 @@ class FileName(NamedTuple):
 
 
 def is_leftover(name: str) -> bool:
-    """Hidden files and folders, and what editors, systems and Spark leave behind."""
+    """Hidden files and folders, and what editors, systems, Spark and `datasets` leave behind."""
     return bool(_LEFTOVER.fullmatch(name.lower()))
 
 
-def describes_data(path: str) -> bool:
-    """A read-me, a licence, `dataset_info.json` and the like."""
-    name = FileName.of(path)
-    return name.format not in COLUMNAR and bool(_ABOUT.fullmatch(name.stem.lower()))
-
-
-def _is_source_tree(formats: Mapping[str, Format], sizes: Mapping[str, int]) -> bool:
-    code = [p for p, f in formats.items() if f == "text" and FileName.of(p).extension not in PROSE]
-    records = [path for path, format in formats.items() if format != "text"]
-    if any(formats[path] in (*COLUMNAR, "jsonl") for path in records):
-        outnumbered = len(code) >= 10 * len(records)
-    else:
-        outnumbered = len(code) > (len(records) or len(formats) - len(code))
-    outweighed = sum(sizes[path] for path in code) > sum(sizes[path] for path in records)
-    return outnumbered and (outweighed or len(code) >= 50 * len(records))
-
-
-def choose_files(
-    formats: Mapping[str, Format], sizes: Mapping[str, int], *, beside_data: bool
-) -> dict[str, Format]:
-    """The files of one source's folder that hold its documents, and how to read each.
-
-    Beside data files, scripts and read-mes are strays. In a source tree they are the documents,
-    JSON and CSV are text like the rest, and any data set is a fixture.
-    """
-    content = {path: format for path, format in formats.items() if not describes_data(path)}
-    has_records = any(format != "text" for format in content.values())
-    if (has_records or beside_data) and not (has_records and _is_source_tree(content, sizes)):
-        return {
-            p: f for p, f in content.items() if f != "text" or FileName.of(p).extension in PROSE
-        }
-    if not content:
-        return dict(formats)
-    if not _is_source_tree(content, sizes):
-        markup = any(FileName.of(path).extension in _MARKUP for path in content)
-        texts = (path for path, format in formats.items() if format == "text")
-        return {
-            p: "text"
-            for p in texts
-            if markup or not _READ_ME.fullmatch(FileName.of(p).stem.lower())
-        }
-    return {path: "text" for path, format in formats.items() if format not in (*COLUMNAR, "jsonl")}
-
-
 def find_splits(formats: Mapping[str, Format]) -> tuple[list[str], list[str]]:
-    """Files named like a train split, and files named like a held-out split beside one."""
-    has_code = any(
-        f == "text" and FileName.of(p).extension not in PROSE for p, f in formats.items()
-    )
+    """Files named like a train split, and files named like a held-out split beside one.
+
+    Code is no split, nor is its documentation, nor the text in a folder of code.
+    """
+    extensions = {p: FileName.of(p).extension for p, format in formats.items() if format == "text"}
+    code = {path for path, extension in extensions.items() if _CODE.fullmatch(extension)}
+    of_code = {str(folder) for path in code for folder in PurePosixPath(path.lower()).parents}
     by_place: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
     for path, format in formats.items():
-        if format != "text" or not has_code:
-            for place, trains in _split_words(path, strict=format == "text"):
+        if path not in code and not (code and extensions.get(path) in _MARKUP):
+            ordinary = of_code if format == "text" else set()
+            for place, trains in _split_words(path, ordinary, strict=format == "text"):
                 by_place[place][0 if trains else 1].append(path)
     both = [sides for sides in by_place.values() if all(sides)]
     train, held_out = ({path for sides in both for path in sides[side]} for side in (0, 1))
     return sorted(train - held_out), sorted(held_out)
 
 
-def _split_words(path: str, *, strict: bool) -> Iterable[tuple[str, bool]]:
+def _split_words(path: str, ordinary: set[str], *, strict: bool) -> Iterable[tuple[str, bool]]:
     """Where in `path` a split is named, and whether it is the train split.
 
     Text files have titles ("the-great-train-robbery.txt"), so with `strict` the two names must be
-    alike in all but that word and their digits.
+    alike in all but that word, their digits and their extensions. `ordinary` folders do not count.
     """
     parent = ""
     for name in path.lower().split("/"):
-        if word := _SPLIT_WORD.search(name):
-            rest = re.sub(r"\d+", "", name[: word.start()] + name[word.end() :]) if strict else ""
-            yield f"{parent}/{rest}", bool(word[1])
+        if (word := _SPLIT_WORD.search(name)) and f"{parent}/{name}"[1:] not in ordinary:
+            rest = name[: word.start()] + name[word.end() :].partition(".")[0] if strict else ""
+            yield f"{parent}/{re.sub(r'[-_. 0-9]', '', rest)}", bool(word[1])
         parent += f"/{name}"

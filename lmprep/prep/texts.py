@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
 
 def text_buffers(texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
@@ -24,3 +25,7 @@ def each_text(texts: pa.Array) -> Iterator[memoryview]:
     data, bounds = text_buffers(texts)
     view = data.data
     return (view[start:stop] for start, stop in pairwise(bounds.tolist()))
+
+
+def text_hashes(texts: pa.Array) -> np.ndarray:
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, each_text(texts)), np.uint64, len(texts))

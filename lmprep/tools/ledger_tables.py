@@ -67,6 +67,14 @@ def repeats_table(curriculum: Curriculum, ledger: Ledger) -> Table:
     return Table(headers, _with_total(rows), "Trainable tokens, by how often they were sampled")
 
 
+def _unread(counts: dict[str, Any]) -> str:
+    if not (unread := counts.get("unread")):
+        return "nothing"
+    later = unread["files"] - 1
+    more = f" and {later:,} more {'file' if later == 1 else 'files'}" if later else ""
+    return f"the rest of {unread['first_file']}{more}"
+
+
 def rows_table(counts: dict[str, Any]) -> Table:
     """From the "sources" of `ingest --json`."""
     reasons = list(dict.fromkeys(reason for c in counts.values() for reason in c["dropped"]))
@@ -75,6 +83,9 @@ def rows_table(counts: dict[str, Any]) -> Table:
         for name, c in counts.items()
     ]
     headers = ["source", "read", *reasons, "kept", "repaired"]
+    if any("unread" in c for c in counts.values()):
+        headers.append("left unread by --max-bytes")
+        rows = [[*row, _unread(c)] for row, c in zip(rows, counts.values(), strict=True)]
     return Table(headers, _with_total(rows), "Input rows: read, dropped by reason, and kept")
 
 

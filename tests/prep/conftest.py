@@ -1,6 +1,6 @@
 import pytest
 
-from lmprep.prep import ingest
+from lmprep.prep import updating
 from lmprep.prep.curation import duplicates
 from lmprep.prep.groups import layout, parts
 
@@ -12,4 +12,4 @@ def small_groups(monkeypatch):
     monkeypatch.setattr(parts, "ROW_GROUP_BYTES", 4_000)
     monkeypatch.setattr(parts, "PART_ROW_GROUPS", 4)
     monkeypatch.setattr(duplicates, "KEYS_PER_TASK", 500)
-    monkeypatch.setattr(ingest, "_WORTH_PROCESSES_BYTES", 1 << 40)
+    monkeypatch.setattr(updating, "_WORTH_PROCESSES_BYTES", 1 << 40)

@@ -31,7 +31,7 @@ def test_exact_keeps_the_first_copy_across_files_and_sources(tmp_path, small_gro
 
 
 def test_a_dropped_copy_is_not_counted_as_repaired(tmp_path):
-    _, counts = read(tmp_path, "a.txt", b"a\xff\na\xff\nb", text_mode="line", dedup="exact")
+    _, counts = read(tmp_path, "a.jsonl", jsonl(["a\ud83d", "a\ud83d", "b"]), dedup="exact")
     assert counts == {"read": 3, "kept": 2, "repaired": 1, "dropped": {"duplicate": 1}}
 
 
@@ -45,10 +45,10 @@ def test_stored_copies_win_and_a_change_brings_later_ones_back(tmp_path, dedup):
     ingest([tmp_path / "in"], tmp_path / "out", dedup=dedup)
     assert origins(tmp_path / "out") == [("m/1.jsonl", 0), ("m/1.jsonl", 1), ("a/1.jsonl", 1)]
     write(tmp_path / "in/m/1.jsonl", jsonl([y]))
-    ingest([tmp_path / "in"], tmp_path / "out", dedup=dedup)
+    ingest([tmp_path / "in"], tmp_path / "out", dedup=dedup, replace=True)
     assert texts(tmp_path / "out") == [y, x, z]
     (tmp_path / "in/a/1.jsonl").unlink()
-    ingest([tmp_path / "in"], tmp_path / "out", dedup=dedup)
+    ingest([tmp_path / "in"], tmp_path / "out", dedup=dedup, prune=True)
     assert origins(tmp_path / "out") == [("m/1.jsonl", 0), ("b/1.jsonl", 0)]
 
 
@@ -120,6 +120,6 @@ def test_a_changed_exclusion_set_is_noticed_and_spares_val(tmp_path):
     train, test = write(tmp_path / "a.jsonl", jsonl([x, y, z])), tmp_path / "test.jsonl"
     for held_out, expected in (x, [y, z]), (y, [x, z]):
         write(test, jsonl([held_out]))
-        ingest([train], tmp_path / "out", val=f"a={test}", exclude=test)
+        ingest([train], tmp_path / "out", val=f"a={test}", exclude=test, replace=True, prune=True)
         assert texts(tmp_path / "out", split="train") == expected
         assert texts(tmp_path / "out", split="val") == [held_out]

@@ -73,8 +73,13 @@ def noise(count, size=10_000):
 
 
 def assert_same_as_local(tmp_path, store, pattern="{}/", out="out"):
-    counts = ingest([pattern.format(store.url)], tmp_path / out)["sources"]
-    assert counts == ingest([pattern.format(store.folder)], tmp_path / f"{out}-local")["sources"]
+    counts = ingest([pattern.format(store.url)], tmp_path / out, replace=True)["sources"]
+    assert (
+        counts
+        == ingest([pattern.format(store.folder)], tmp_path / f"{out}-local", replace=True)[
+            "sources"
+        ]
+    )
     assert list(iter_documents(tmp_path / out)) == list(iter_documents(tmp_path / f"{out}-local"))
 
 

@@ -104,17 +104,17 @@ def test_a_change_of_equal_size_and_time_gives_the_bytes_of_a_fresh_run(tmp_path
     write(raw / name, (raw / name).read_bytes().replace(b" w", b" W", 1))
     os.utime(raw / name, ns=(status.st_atime_ns, status.st_mtime_ns))
     for out in "out", "fresh":
-        ingest([raw], tmp_path / out, dedup=dedup)
+        ingest([raw], tmp_path / out, dedup=dedup, replace=True)
     assert contents(tmp_path / "out") == contents(tmp_path / "fresh")
 
 
-def test_missing_inputs_go_and_the_users_own_files_stay(tmp_path, raw, capsys):
+def test_pruned_inputs_go_and_the_users_own_files_stay(tmp_path, raw, capsys):
     out = tmp_path / "out"
     ingest([raw], out)
     mine = [write(out / "train/b" / name, "mine") for name in ("x", f"00000-000-{0:016}.parquet")]
     shutil.rmtree(raw / "b")
     (raw / "c/07.txt").unlink()
-    assert list(ingest([raw], out)["sources"]) == ["a", "c"]
+    assert list(ingest([raw], out, prune=True)["sources"]) == ["a", "c"]
     assert "b/0.jsonl.gz\n  c/07.txt" in capsys.readouterr().err
     assert texts(out, source="c") == prose(3, 30)[:7] + prose(3, 30)[8:]
     assert sorted((out / "train/b").iterdir()) == sorted(mine)
@@ -132,14 +132,14 @@ def test_sources_that_a_later_command_leaves_out_stay(tmp_path):
     with pytest.raises(LmprepError, match="--dedup exact"):
         ingest([a], out)
     with pytest.raises(LmprepError, match="name those sources"):
-        ingest([write(z, A)], out, dedup="exact")
-    ingest([a, z], out, dedup="exact")
+        ingest([write(z, A)], out, dedup="exact", replace=True)
+    ingest([a, z], out, dedup="exact", replace=True)
     assert origins(out) == [("z/z.jsonl", 0), ("a/a.jsonl", 0), ("a/a.jsonl", 1)]
 
 
 def test_new_settings_and_damaged_parts_are_redone(tmp_path, raw):
     ingest([raw], tmp_path / "out", dedup="exact")
-    ingest([raw], tmp_path / "out", min_chars=172)
+    ingest([raw], tmp_path / "out", min_chars=172, replace=True)
     first, second, *_ = sorted((tmp_path / "out").rglob("*.parquet"))
     first.unlink()
     write(second, second.read_bytes()[::-1])
@@ -161,7 +161,7 @@ def test_a_failed_run_keeps_its_finished_work_and_the_old_corpus(tmp_path, raw, 
     before = texts(out)
     write(raw / "c/00.txt", "changed")
     with pytest.raises(LmprepError, match="line 2"):
-        ingest([raw], out)
+        ingest([raw], out, replace=True)
     assert texts(out) == before
     assert "unfinished" in capsys.readouterr().err
 
@@ -184,9 +184,9 @@ def test_max_bytes_takes_the_start_of_each_source(tmp_path, raw, budget):
     for out in "out", "alone":
         ingest([raw], tmp_path / out, max_bytes=budget, workers=1)
         assert contents(tmp_path / out) == before
-    ingest([raw], tmp_path / "all", max_bytes=budget)
+    ingest([raw], tmp_path / "all", max_bytes=budget, replace=True)
     assert contents(tmp_path / "all") == before
-    ingest([raw], tmp_path / "out")
+    ingest([raw], tmp_path / "out", replace=True)
     assert len(texts(tmp_path / "out")) == 780
 
 
@@ -198,16 +198,17 @@ def test_max_bytes_when_later_files_yield_far_more_text(tmp_path):
     ingest([tmp_path / "in"], tmp_path / "out", max_bytes=9005)
     assert texts(tmp_path / "out") == ["alpha"] + ["y" * 100] * 90
     with pytest.raises(LmprepError, match="line 61"):
-        ingest([tmp_path / "in"], tmp_path / "out", max_bytes=90_000)
+        ingest([tmp_path / "in"], tmp_path / "out", max_bytes=90_000, replace=True)
 
 
 # The command with small groups. Its first argument says whether to use worker processes.
 SCRIPT = """
 import sys
-from lmprep.prep import ingest
+from lmprep.prep import updating
 from lmprep.prep.groups import layout
 from lmprep.tools.cli import main
-layout.GROUP_BYTES, ingest._WORTH_PROCESSES_BYTES = 12_000, 0 if sys.argv.pop(1) == "1" else 1 << 40
+layout.GROUP_BYTES = 12_000
+updating._WORTH_PROCESSES_BYTES = 0 if sys.argv.pop(1) == "1" else 1 << 40
 print(flush=True)
 main()
 """

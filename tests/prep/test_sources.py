@@ -120,12 +120,6 @@ def test_val_takes_its_files_out_of_a_folder_and_replaces_the_hash_split(tmp_pat
     assert (texts("out", split="train"), texts("out", split="val")) == (prose(0, 50), ["beta"])
 
 
-def test_a_split_file_that_is_given_as_a_source_gets_a_warning(tmp_path, capsys):
-    make(tmp_path, {"in/train.jsonl": A, "in/test.jsonl": B})
-    assert list(ingest(["in/train.jsonl", "in/test.jsonl"], "out")["sources"]) == ["test", "train"]
-    assert "in/test.jsonl is named like" in capsys.readouterr().err
-
-
 def test_titles_are_not_splits(tmp_path):
     make(tmp_path / "in", {"the-train-robbery.txt": "a", "the-test-of-time.txt": "b"})
     assert ingest(["in"], "out")["sources"]["in"]["kept"] == 2
@@ -148,7 +142,7 @@ def test_links_and_odd_names(tmp_path):
     (tmp_path / "in/loop").symlink_to(tmp_path / "in")
     os.mkfifo(tmp_path / "in/pipe")
     ingest(["<b>&_%=in", "..=b.txt"], "out")
-    assert labels() == ["../b.txt", "<b>&_%/caf\\xe9.txt", "<b>&_%/link.txt"]
+    assert labels() == ["../b.txt", "<b>&_%/caf\\xe9.txt"]
     assert {path.parent.name for path in tmp_path.rglob("*.parquet")} == {"b", "source"}
 
 
@@ -213,6 +207,6 @@ def test_a_first_document_that_must_train_does_so_for_good(tmp_path, dedup):
     ingest(["in"], "out", val_fraction=0.999, dedup=dedup)
     assert (texts("out", split="train"), texts("out", split="val")) == (["alpha"], ["beta"])
     make(tmp_path, {"in/a.jsonl": jsonl(prose(0, 3000, 3)) + A, "in/m.jsonl": A + B + C})
-    ingest(["in"], "out", val_fraction=0.999, dedup=dedup)
+    ingest(["in"], "out", val_fraction=0.999, dedup=dedup, replace=True)
     assert len(set(texts("out", split="train"))) > 1
     assert "alpha" in set(texts("out", split="train")) - set(texts("out", split="val"))

@@ -39,7 +39,7 @@ both_formats = pytest.mark.parametrize("options", [BIN, PT], ids=["bin", "pt"])
 def add_input(root, name, seed):
     """Each call makes one more corpus part, or changes the one that holds `name`."""
     write_jsonl(root / "raw" / name, random_texts(8, seed))
-    ingest(root / "raw", root / "corpus", val_fraction=0, workers=1)
+    ingest(root / "raw", root / "corpus", val_fraction=0, workers=1, replace=True, prune=True)
 
 
 @pytest.fixture
@@ -115,7 +115,7 @@ def test_a_changed_input_is_redone(root, options, redone, encoded):
 def test_a_removed_input_leaves_no_files(root, options, name):
     shard(root / "corpus", root / "out", **options)
     (root / "raw" / name).unlink()
-    ingest(root / "raw", root / "corpus", val_fraction=0, workers=1)
+    ingest(root / "raw", root / "corpus", val_fraction=0, workers=1, prune=True)
     shard(root / "corpus", root / "out", **options, prune=True)
     assert folder_bytes(root / "out") == fresh_bytes(root, options)
 

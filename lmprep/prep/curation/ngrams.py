@@ -1,4 +1,4 @@
-"""Hashes of word n-grams, and MinHash signatures of them.
+"""Hashes of word n-grams, sets of them, and MinHash signatures.
 
 A word is a run of letters and digits, in lower case. In scripts that are written without spaces,
 each character is a word.
@@ -80,6 +80,9 @@ def _hash_ngrams(
     for document in range(len(bounds) - 1):
         words = hashes[starts[document] :]  # each n-gram then takes the place of its first word
         count = _hash_words(data[bounds[document] : bounds[document + 1]], letters, words)
+        if n == 0:
+            starts[document + 1] = starts[document] + count
+            continue
         length = min(n, count) if short_too and count else n
         for first in range(count - length + 1):
             total = np.uint64(0)
@@ -91,10 +94,53 @@ def _hash_ngrams(
 
 
 def ngram_hashes(texts: pa.Array, n: int, *, short_too: bool) -> tuple[np.ndarray, np.ndarray]:
-    """All the texts' hashes, and where each text's start. `short_too` hashes a short text whole."""
+    """All the texts' hashes, and where each text's start. `short_too` hashes a short text whole.
+
+    With `n` = 0 they are the hashes of the words, of which those of n-grams are made.
+    """
     view, bounds = text_buffers(texts)
     view.flags.writeable = False  # one type, so one compilation
     return _hash_ngrams(view, bounds, _letters(), n, short_too)
+
+
+@compiled
+def _have_phrases(
+    words: np.ndarray,
+    starts: np.ndarray,
+    known: np.ndarray,
+    maybe: np.ndarray,
+    shortest: int,
+    longest: int,
+) -> np.ndarray:
+    found = np.zeros(len(starts) - 1, np.bool_)
+    for document in range(len(found)):
+        start, stop = starts[document], starts[document + 1]
+        least = min(shortest, stop - start)
+        for first in range(start, stop - least + 1):
+            total = np.uint64(0)
+            for at in range(first, min(first + longest, stop)):
+                total = total * _GOLDEN + words[at]
+                if at - first + 1 >= least:
+                    value = _mix(total)
+                    if maybe[value & np.uint64(len(maybe) - 1)]:
+                        place = min(int(np.searchsorted(known, value)), len(known) - 1)
+                        found[document] |= known[place] == value
+    return found
+
+
+class PhraseSet:
+    """Sorted hashes from `ngram_hashes`, of phrases of any lengths."""
+
+    def __init__(self, hashes: np.ndarray) -> None:
+        self._known = hashes
+        size = 1 << min(len(hashes).bit_length() + 7, 26)
+        self._maybe = np.zeros(size, bool)  # spares most phrases the binary search
+        self._maybe[hashes & np.uint64(size - 1)] = True
+
+    def found_in(self, texts: pa.Array, shortest: int, longest: int) -> np.ndarray:
+        """Which texts hold a phrase of these many words. A shorter text must be one whole."""
+        words, starts = ngram_hashes(texts, 0, short_too=False)
+        return _have_phrases(words, starts, self._known, self._maybe, shortest, longest)
 
 
 @compiled

@@ -1,4 +1,4 @@
-"""Bring every group of a corpus up to date: read, drop duplicates, keep something to train on."""
+"""Bring every group of a corpus up to date: read, drop duplicates, keep the splits apart."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -9,12 +9,14 @@ from typing import NamedTuple
 from lmprep.errors import LmprepError
 from lmprep.prep.cleaning import no_usable_record
 from lmprep.prep.corpus import WORK_FOLDER, CorpusSource, Counts, Group, read_part
+from lmprep.prep.groups.changes import OverwriteError
+from lmprep.prep.groups.held_out import REASONS, separate_splits
 from lmprep.prep.groups.layout import Slot
-from lmprep.prep.groups.parts import Destination, split_hashes
+from lmprep.prep.groups.parts import Destination
 from lmprep.prep.groups.survey import InputSurvey
-from lmprep.prep.groups.tasks import ReadTask, RewriteTask, is_intact
+from lmprep.prep.groups.tasks import DUPLICATES, ReadTask, RewriteTask, is_intact, rewrite
+from lmprep.prep.texts import text_hashes
 from lmprep.progress import progress
-from lmprep.workers import Runner
 
 
 class _ReadRequest(NamedTuple):
@@ -23,18 +25,13 @@ class _ReadRequest(NamedTuple):
     ahead: bool = False
 
 
-def _group(slot: Slot) -> Group:
-    assert slot.group is not None
-    return slot.group
-
-
 def _next_wave(waiting: list[Slot], budget: int, text_per_byte: float) -> Iterator[_ReadRequest]:
     """The next slot, and those after it that should fit in the budget with room to spare."""
     expected = 0.0
     for number, slot in enumerate(waiting):
         expected += 1.5 * text_per_byte * (slot.input_bytes + 1)
         was_cut = slot.group is not None and slot.group.cut_at is not None
-        if number and (expected > budget or was_cut):
+        if number and (expected > budget or was_cut or not slot.files):
             return
         yield _ReadRequest(slot, budget, ahead=number > 0)
 
@@ -43,6 +40,11 @@ def _waves(queue: list[Slot], budget: int) -> Iterator[list[_ReadRequest]]:
     """What to read together, wave by wave. The outcome is that of reading slots one by one."""
     done = text_bytes = input_bytes = 0
     while done < len(queue) and budget:
+        if not queue[done].files:  # it stays as it was stored, and has had its share
+            kept = queue[done].made
+            budget = max(budget - kept.text_bytes, 0) if kept.cut_at is None else 0
+            done += 1
+            continue
         wave = list(
             _next_wave(queue[done:], budget, text_bytes / (input_bytes + 1) or float("inf"))
         )
@@ -57,23 +59,36 @@ def _waves(queue: list[Slot], budget: int) -> Iterator[list[_ReadRequest]]:
             done += 1
             text_bytes, input_bytes = text_bytes + group.text_bytes, input_bytes + slot.input_bytes
     for slot in queue[done:]:
-        slot.group = None
+        slot.group = slot.group if not slot.files else None
+
+
+def _unread(queue: list[Slot]) -> list[str]:
+    """The inputs that were not read to their end."""
+    labels: list[str] = []
+    for slot in queue:
+        if slot.group is None:
+            labels += [file.label for file in slot.files]
+        elif slot.group.cut_at is not None:
+            inputs = [each.file for each in slot.group.inputs]
+            labels += inputs[inputs.index(slot.group.cut_in or inputs[0]) :]
+    return list(dict.fromkeys(labels))
 
 
 class CorpusBuilder:
     def __init__(
-        self, out: Path, sources: dict[str, CorpusSource], slots: list[Slot], runner: Runner
+        self, out: Path, sources: dict[str, CorpusSource], slots: list[Slot], survey: InputSurvey
     ) -> None:
         self.sources = dict(sources)
-        self._out, self._slots, self._runner = out, slots, runner
-        self._survey = InputSurvey(runner, slots)
+        self._out, self._slots, self._survey, self._runner = out, slots, survey, survey.runner
 
-    def build(self, stored: list[Group]) -> list[Group]:
+    def build(self, stored: list[Group], *, replace: bool) -> list[Group]:
         """All the groups, given those that the corpus held before."""
         self._read(
             [_ReadRequest(slot) for slot in self._slots if slot.files and not self._limit(slot)]
         )
         self._read_within_budgets()
+        if replace:
+            self._reread_copies(stored)
         if any(source.settings.dedup != "none" for source in self.sources.values()):
             self._reread_after_change(stored)
             self._check_groups()
@@ -82,13 +97,13 @@ class CorpusBuilder:
             self._check_groups()
         for name in self.sources:
             self._pin_first_document(name)
-        return [_group(slot) for slot in self._slots]
+        separate_splits(self._out, self._slots, self._runner, replace=replace)
+        return [slot.made for slot in self._slots]
 
     def _limit(self, slot: Slot) -> int | None:
         """--max-bytes, which does not apply to the files of --val."""
-        if slot.files and not slot.files[0].held_out:
-            return self.sources[slot.source].max_bytes
-        return None
+        held_out = slot.files[0].held_out if slot.files else slot.made.held_out
+        return None if held_out else self.sources[slot.source].max_bytes
 
     def _destination(self, slot: Slot) -> Destination:
         source = self.sources[slot.source]
@@ -96,6 +111,8 @@ class CorpusBuilder:
         return Destination(self._out, slot.source, slot.number, fraction, source.pinned)
 
     def _read(self, requests: list[_ReadRequest], *, reuse: bool = True) -> None:
+        if not requests:
+            return
         # Large files first, so that the cores finish together. A file's ranges stay in order.
         requests = sorted(requests, key=lambda request: -request.slot.file_bytes)
         slots = [request.slot for request in requests]
@@ -127,6 +144,20 @@ class CorpusBuilder:
         while requests := [request for plan in plans for request in next(plan, [])]:
             self._read(requests)
         self._slots = [slot for slot in self._slots if slot.group]
+        for name, queue in queues.items():
+            if any(slot.files for slot in queue):
+                self.sources[name] = self.sources[name].changed(unread=_unread(queue))
+
+    def _read_again(self, slots: list[Slot]) -> None:
+        self._read([_ReadRequest(slot, slot.made.cut_at) for slot in slots], reuse=False)
+
+    def _reread_copies(self, stored: list[Group]) -> None:
+        """A document that gave way to its copy in the other split comes back if that has gone."""
+        kept = {slot.made.key for slot in self._slots if not slot.is_new}
+        if gone := [group for group in stored if group.key not in kept]:
+            reasons = {*REASONS.values(), *(DUPLICATES if any(g.held_out for g in gone) else ())}
+            slots = [slot for slot in self._slots if slot.files and not slot.is_new]
+            self._read_again([slot for slot in slots if reasons & slot.made.counts.dropped.keys()])
 
     def _reread_after_change(self, stored: list[Group]) -> None:
         """Which copy of a document is the first depends on every group before it."""
@@ -134,59 +165,56 @@ class CorpusBuilder:
         unchanged = len(list(takewhile(lambda pair: pair[0].group is pair[1], pairs)))
         stale = [slot for slot in self._slots[unchanged:] if not slot.is_new]
         if unnamed := sorted({slot.source for slot in stale if not slot.files}):
-            raise LmprepError(
+            raise OverwriteError(
                 f"an earlier input of {self._out} has changed, so the duplicates in "
-                f"{', '.join(unnamed)} must be found again; name those sources in this command too"
+                f"{', '.join(unnamed)} must be found again; name those sources, with all their "
+                "files, in this command too, or pass --prune to drop what is absent"
             )
-        self._read([_ReadRequest(slot, _group(slot).cut_at) for slot in stale], reuse=False)
+        self._read_again(stale)
 
     def _check_groups(self) -> None:
         """What no single task can see."""
         ranges: dict[str, list[Slot]] = defaultdict(list)
         for slot in self._slots:
-            if not slot.files and not is_intact(_group(slot), self._out):
+            if not slot.files and not is_intact(slot.made, self._out):
                 raise LmprepError(
                     f"a part of the source {slot.source!r} in {self._out} is missing or damaged; "
-                    "name that source in this command too, so that it is made again"
+                    "name that source, with all its files, so that it is made again"
                 )
             if slot.files and slot.span:
                 ranges[slot.files[0].location.shown].append(slot)
         for shown, slots in ranges.items():
-            counts = Counts.total([_group(slot) for slot in slots])
+            counts = Counts.total([slot.made for slot in slots])
             fieldless = counts.dropped.get("missing", 0) + counts.dropped.get("malformed", 0)
             if counts.read and counts.read == fieldless:
-                raise no_usable_record(shown, next(n for s in slots for n in _group(s).notes))
+                raise no_usable_record(shown, next(n for s in slots for n in s.made.notes))
 
     def _drop_duplicates(self) -> None:
-        new = [slot for slot in self._slots if slot.is_new]
+        """The files of --val come first with the stored groups, and lose nothing."""
+        new = [slot for slot in self._slots if slot.is_new and not slot.made.held_out]
         if not new:
             return
         from lmprep.prep.curation.duplicates import find_duplicates  # loads numba
 
         work = self._out / WORK_FOLDER
-        stored = [part for s in self._slots if not s.is_new for part in _group(s).parts]
+        stored = [p for s in self._slots if s.made.held_out or not s.is_new for p in s.made.parts]
         near = self.sources[new[0].source].settings.dedup == "near"
         key, drops = find_duplicates(
-            self._out, stored, [_group(slot).parts for slot in new], self._runner, near=near
+            self._out, stored, [slot.made.parts for slot in new], self._runner, near=near
         )
-        rewritings = (
-            RewriteTask(self._destination(slot), _group(slot), work, dropped, key)
+        rewritings = [
+            RewriteTask(self._destination(slot), slot.made, work, dropped, key)
             for slot, dropped in zip(new, drops, strict=True)
-        )
-        with progress("writing", sum(_group(s).text_bytes for s in new), "bytes") as advance:
-            for slot, group in zip(new, self._runner.map(RewriteTask.run, rewritings), strict=True):
-                slot.group = group
-                advance(group.text_bytes)
+        ]
+        rewrite(new, rewritings, self._runner)
 
     def _pin_first_document(self, name: str) -> None:
-        """If the hash held out all of a source, keep its first document for training."""
-        slots = [s for s in self._slots if s.source == name and s.files and _group(s).parts]
-        slots = [slot for slot in slots if not _group(slot).held_out]
-        if not slots or any(p.split == "train" for slot in slots for p in _group(slot).parts):
+        """If the hash held out all of a source, keep its first new document for training."""
+        own = [s for s in self._slots if s.source == name and s.made.parts and not s.made.held_out]
+        slots = [slot for slot in own if slot.is_new]
+        if not slots or any(part.split == "train" for slot in own for part in slot.made.parts):
             return
-        first = next(read_part(self._out, _group(slots[0]).parts[0], ["text"]))["text"][:1]
-        pinned = int(split_hashes(first)[0])
-        self.sources[name] = self.sources[name].changed(pinned=pinned)
-        rewritings = [RewriteTask(self._destination(s), _group(s), self._out) for s in slots]
-        for slot, group in zip(slots, self._runner.map(RewriteTask.run, rewritings), strict=True):
-            slot.group = group
+        first = next(read_part(self._out, slots[0].made.parts[0], ["text"]))["text"][:1]
+        self.sources[name] = self.sources[name].changed(pinned=int(text_hashes(first)[0]))
+        rewritings = [RewriteTask(self._destination(s), s.made, self._out) for s in slots]
+        rewrite(slots, rewritings, self._runner)

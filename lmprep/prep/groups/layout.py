@@ -19,11 +19,16 @@ class Slot:
     """A group to be. `group` starts as what the corpus holds for it, if anything."""
 
     source: str
-    files: list[InputFile]  # none for a stored source that this command doesn't name
+    files: list[InputFile]  # none for a stored group that stays although an input is absent
     span: tuple[int, int] | None
     group: Group | None = None
     number: int = 0  # within its source
     is_new: bool = False  # `group` was made by this command
+
+    @property
+    def made(self) -> Group:
+        assert self.group is not None
+        return self.group
 
     @property
     def file_bytes(self) -> int:
@@ -66,19 +71,20 @@ def lay_out(
     stored: list[Group],
     files: Mapping[str, Mapping[str, InputFile]],
     settings: Mapping[str, ReadSettings],
+    *,
+    prune: bool,
 ) -> list[Slot]:
     """Stored inputs keep their places, and new ones follow by source and path."""
     slots: list[Slot] = []
     placed: set[str] = set()
     for group in stored:
-        if group.source not in files:
-            slots.append(Slot(group.source, [], group.span, group))
-            continue
-        labels = [each.file for each in group.inputs]
-        present = files[group.source]
+        labels, present = [each.file for each in group.inputs], files.get(group.source, {})
         fresh = [present[label] for label in labels if label in present and label not in placed]
         placed.update(labels)
-        slots += _bundle(group.source, fresh, settings[group.source])
+        if not prune and not all(label in present for label in labels):
+            slots.append(Slot(group.source, [], group.span, group))
+        elif fresh:
+            slots += _bundle(group.source, fresh, settings[group.source])
     for source, present in files.items():
         fresh = [file for label, file in present.items() if label not in placed]
         slots += _bundle(source, fresh, settings[source])

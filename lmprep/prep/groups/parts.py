@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-import xxhash
 
 from lmprep.prep.corpus import Part, Split
-from lmprep.prep.texts import each_text, text_buffers, text_sizes
+from lmprep.prep.groups.keys import save_keys, text_keys
+from lmprep.prep.texts import text_buffers, text_hashes, text_sizes
 from lmprep.storage.files import STAGING_SUFFIX, flush, hash_file, scratch
 from lmprep.storage.manifests import FileRecord
 
@@ -21,10 +21,6 @@ ROW_GROUP_BYTES = 4 << 20
 PART_ROW_GROUPS = 24
 _DOCUMENT_OVERHEAD = 256  # bytes added to each text, so that a part's documents are bounded too
 _PART_NAME = re.compile(r"\d{5,}-\d{3,}-([0-9a-f]{16})\.parquet")
-
-
-def split_hashes(texts: pa.Array) -> np.ndarray:
-    return np.fromiter(map(xxhash.xxh3_64_intdigest, each_text(texts)), np.uint64, len(texts))
 
 
 @dataclass(frozen=True)
@@ -41,7 +37,7 @@ class Destination:
     def held_out(self, texts: pa.Array) -> np.ndarray:
         if self.val_fraction in (0, 1):
             return np.full(len(texts), self.val_fraction == 1)
-        hashes = split_hashes(texts)
+        hashes = text_hashes(texts)
         chosen = hashes < np.uint64(int(self.val_fraction * 2**64))
         return chosen if self.pinned is None else chosen & (hashes != np.uint64(self.pinned))
 
@@ -83,6 +79,7 @@ class _SplitWriter(ExitStack):
     def _open_part(self, schema: pa.Schema) -> pq.ParquetWriter:
         self._aside = self.enter_context(scratch(self._destination.folder / self._folder / "part"))
         self._documents = self._text_bytes = 0
+        self._keys: list[np.ndarray] = []
         temporary = self._destination.temporary
         self._sink = self.enter_context(pa.OSFile(os.fsencode(self._aside), "w"))
         writer = pq.ParquetWriter(
@@ -101,6 +98,8 @@ class _SplitWriter(ExitStack):
         batch = pa.concat_batches(self._waiting) if several else self._waiting[0]
         self._writer = self._writer or self._open_part(batch.schema)
         self._writer.write_batch(batch)
+        if not self._destination.temporary:
+            self._keys.append(text_keys(batch["text"]))
         self._documents += len(batch)
         self._text_bytes += self._waiting_bytes - len(batch) * _DOCUMENT_OVERHEAD
         self._waiting, self._waiting_bytes = [], 0
@@ -128,6 +127,8 @@ class _SplitWriter(ExitStack):
                 text_bytes=self._text_bytes,
             )
         )
+        if self._keys:
+            save_keys(where.folder, self.parts[-1], self._keys)
 
 
 def _select(batch: pa.RecordBatch, chosen: np.ndarray) -> list[pa.RecordBatch]:

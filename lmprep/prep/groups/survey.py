@@ -1,7 +1,7 @@
 """A quick pass over the inputs: hash them, and count the lines before each range of a large one."""
 
 import codecs
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -69,6 +69,8 @@ class InputSurvey:
     def cover(self, wanted: Iterable[Slot]) -> None:
         labels = {file.label for slot in wanted for file in slot.files} - self._scans.keys()
         slots = [slot for slot in self.slots if slot.files and slot.files[0].label in labels]
+        if not slots:
+            return
         scans = self.runner.map_with_progress(
             _scan, slots, "checking inputs", lambda slot: slot.input_bytes
         )
@@ -81,6 +83,11 @@ class InputSurvey:
             StoredInput(file=f.label, format=f.format, size=f.location.size, hash=self._identity(f))
             for f in slot.files
         ]
+
+    def inputs_among(self, labels: Container[str]) -> dict[str, StoredInput]:
+        slots = [slot for slot in self.slots if any(file.label in labels for file in slot.files)]
+        self.cover(slots)
+        return {each.file: each for s in slots for each in self.inputs(s) if each.file in labels}
 
     def _identity(self, file: InputFile) -> str:
         hashes = [scan.hash for scan in self._scans[file.label].values()]

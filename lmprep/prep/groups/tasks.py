@@ -8,6 +8,7 @@ from typing import Literal
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from lmprep.errors import LmprepError
 from lmprep.prep.cleaning import Cleaner
@@ -17,12 +18,17 @@ from lmprep.prep.corpus import (
     CorpusSource,
     Counts,
     Group,
+    Split,
     StoredInput,
     read_part,
 )
+from lmprep.prep.groups.layout import Slot
 from lmprep.prep.groups.parts import Destination, write_parts
 from lmprep.prep.readers.base import FileSection
 from lmprep.storage.files import hash_json, write_receipt
+from lmprep.workers import Runner
+
+DUPLICATES = ("duplicate", "near_duplicate")
 
 
 def is_intact(group: Group, folder: Path) -> bool:
@@ -59,6 +65,8 @@ class ReadTask:
         """Whether reading again would only make `group` again."""
         if self.source.on_error == "fail" and any(f in group.counts.dropped for f in FAULTS):
             return False
+        if group.held_out and any(reason in group.counts.dropped for reason in DUPLICATES):
+            return False  # an earlier release dropped them
         if group.cut_at is None:
             fits = self.budget is None or group.text_bytes <= self.budget
         else:
@@ -78,7 +86,7 @@ class ReadTask:
         if self.stored and self.would_give(self.stored) and is_intact(self.stored, to.folder):
             return None
         work = to.folder / WORK_FOLDER
-        if self.source.settings.dedup != "none":
+        if self.source.settings.dedup != "none" and not self.sections[0].file.held_out:
             to = replace(to, folder=work, val_fraction=0, temporary=True)
         receipt = work / "receipts" / f"{hash_json([self.key, to.number, to.pinned])}.json"
         if (done := _read_receipt(receipt, to.folder)) and self.would_give(done):
@@ -109,6 +117,7 @@ class ReadTask:
             span=first.span,
             key=self.key,
             cut_at=self.budget if cleaner.cut else None,
+            cut_in=cleaner.cut_in,
             text_bytes=cleaner.text_bytes,
             counts=Counts.of(
                 parts, read=cleaner.read, repaired=cleaner.repaired, dropped=cleaner.dropped
@@ -121,17 +130,18 @@ class ReadTask:
 
 @dataclass(frozen=True)
 class RewriteTask:
-    """Write a group's documents again: without its duplicates, or split another way."""
+    """Write a group's documents again: without some of them, or split another way."""
 
     destination: Destination
-    group: Group  # all its parts are of one split
+    group: Group
     folder: Path  # that holds its parts
     drops: Callable[[], dict[str, np.ndarray]] | None = None  # sorted positions, by reason
     drops_key: str = ""
+    only: Split | None = None  # the other split stays as it is; needed if the group has both
 
     def run(self) -> Group:
         to = self.destination
-        name = hash_json([self.group.plain(), self.drops_key, to.number, to.pinned])
+        name = hash_json([self.group.plain(), self.drops_key, self.only, to.number, to.pinned])
         receipt = to.folder / WORK_FOLDER / "receipts" / f"{name}.json"
         if done := _read_receipt(receipt, to.folder):
             return done
@@ -150,13 +160,33 @@ class RewriteTask:
                     keep[positions[low:high] - start] = False
                 start += len(batch)
                 if not keep.all():
-                    repaired -= batch["repaired"].filter(~keep).true_count
+                    repaired = max(0, repaired - _repaired(batch.filter(~keep)))
                     batch = batch.filter(keep)
                 yield batch
 
-        batches = (b for part in self.group.parts for b in read_part(self.folder, part))
-        parts = write_parts(kept(batches), to)
+        staying = [part for part in self.group.parts if self.only not in (None, part.split)]
+        batches = (
+            b for p in self.group.parts if p not in staying for b in read_part(self.folder, p)
+        )
+        parts = sorted(write_parts(kept(batches), to) + staying, key=lambda part: part.split)
         counts = Counts.of(parts, read=read, repaired=repaired, dropped=dropped)
         group = self.group.changed(parts=parts, counts=counts)
         write_receipt(receipt, group.to_json())
         return group
+
+
+def _repaired(batch: pa.RecordBatch) -> int:
+    """Only temporary parts record it. In others, any U+FFFD is taken for a repair."""
+    recorded = "repaired" in batch.schema.names
+    marks = batch["repaired"] if recorded else pc.match_substring(batch["text"], "\ufffd")
+    return int(marks.true_count)
+
+
+def rewrite(slots: list[Slot], tasks: list[RewriteTask], runner: Runner) -> None:
+    """Give each slot the group that its task writes."""
+    if tasks:
+        groups = runner.map_with_progress(
+            RewriteTask.run, tasks, "writing", lambda t: t.group.text_bytes
+        )
+        for slot, group in zip(slots, groups, strict=True):
+            slot.group = group

@@ -3,8 +3,9 @@
 import glob
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from lmprep.errors import LmprepError, suggest
@@ -19,7 +20,44 @@ class Listing:
     root: str  # the folder that the keys of `files` are below, fit to be shown
     is_file: bool  # the PATH named just this file
     files: dict[str, Location] = field(default_factory=dict)
-    passed_over: list[str] = field(default_factory=list)
+    passed_over: set[str] = field(default_factory=set)  # paths below `root`
+    targets: dict[str, str] = field(default_factory=dict)  # by address: where links lead
+
+    def shown(self, path: str) -> str:
+        return path if self.root == "." else f"{self.root.rstrip('/')}/{path}"
+
+    def identity(self, location: Location) -> str:
+        """The same for a file and every link to it."""
+        return self.targets.get(location.address, location.address)
+
+    def pass_over(self, paths: Iterable[str]) -> None:
+        for path in list(paths):
+            del self.files[path]
+            self.passed_over.add(path)
+
+    def ignores(self, path: str, globs: Sequence[str]) -> bool:
+        """Whether a glob matches a file or folder by its name, its path's end or its shown path."""
+        return any(
+            fnmatchcase(f"/{path}/", f"*/{each.strip('/')}/*")
+            or ("/" in each.rstrip("/") and self._is_shown_as(path, each))
+            for each in globs
+        )
+
+    def _is_shown_as(self, path: str, pattern: str) -> bool:
+        shown, pattern = f"{os.path.normpath(self.shown(path))}/", os.path.normpath(pattern)
+        return shown.startswith(f"{pattern}/") or fnmatchcase(shown, f"{pattern}/*")
+
+    def leaves_out(self, path: str, ignore: Sequence[str]) -> bool:
+        """Whether `path` is litter or ignored."""
+        if self.ignores(path, ignore):
+            return True
+        if "_delta_log" in path.split("/"):
+            raise LmprepError(
+                f"{self.shown(path)} is the log of a Delta table, whose folder may hold rows that "
+                "were since changed or deleted. Export the table, or pass --ignore _delta_log to "
+                "read every file"
+            )
+        return any(map(is_leftover, path.split("/")))
 
     @property
     def name(self) -> str:
@@ -45,23 +83,25 @@ def split_argument(argument: str) -> tuple[str | None, str]:
     return encodable(name), path
 
 
-def list_path(path: str, out: Path) -> Listing:
-    """Everything below `path` but leftovers and what lmprep wrote, `out` above all."""
+def list_path(path: str, out: Path, ignore: Sequence[str] = ()) -> Listing:
+    """All below `path` but litter, what is ignored and what lmprep wrote, such as `out`."""
     if remote.is_url(path):
-        return _list_url(path)
+        return _list_url(path, ignore)
     path = os.path.expanduser(path.removeprefix("file://"))  # noqa: PTH111 (keeps "" as it is)
     if path and Path(path).exists():
         if Path(path).resolve().is_relative_to(out.resolve()) and (
             Path(path).is_dir() or (out / LOCK_NAME).exists()
         ):
             _refuse_output(path, out)
-        return _list_folder(path, [Path(path)], out) if Path(path).is_dir() else _list_file(path)
-    matches = sorted(glob.glob(path, recursive=True))  # noqa: PTH207 (takes absolute patterns)
-    if not matches:
+        is_folder = Path(path).is_dir()
+        return _list_folder(path, [Path(path)], out, ignore) if is_folder else _list_file(path)
+    # The name of a folder that exists is never a pattern.
+    root = next((each for each in Path(path).parents if each.is_dir()), Path())
+    pattern = str(Path(path).relative_to(root)) + ("/" if path.endswith("/") else "")
+    matches = sorted(glob.glob(pattern, root_dir=root, recursive=True))  # noqa: PTH207
+    if not path or not matches:
         raise _not_found(path)
-    parts = Path(path).parts
-    fixed = next(number for number, part in enumerate(parts) if glob.has_magic(part))
-    return _list_folder(str(Path(*parts[:fixed])), [Path(match) for match in matches], out)
+    return _list_folder(str(root), [root / match for match in matches], out, ignore)
 
 
 def _refuse_output(path: str, out: Path) -> None:
@@ -84,7 +124,8 @@ def _list_file(path: str) -> Listing:
     if not file.is_file():
         raise LmprepError(f"{path} is a pipe or a device, which a rerun cannot read; save it first")
     location = Location(str(file.absolute()), path, file.stat().st_size)
-    return Listing(str(file.parent), True, {encodable(file.name): location})
+    targets = {location.address: str(file.resolve())}
+    return Listing(str(file.parent), True, {encodable(file.name): location}, targets=targets)
 
 
 def _is_ours(folder: Path) -> bool:
@@ -92,56 +133,57 @@ def _is_ours(folder: Path) -> bool:
     return made_by_run or (folder / LOCK_NAME).exists()
 
 
-def _list_folder(root: str, starts: list[Path], out: Path) -> Listing:
+def _list_folder(root: str, starts: list[Path], out: Path, ignore: Sequence[str]) -> Listing:
     listing = Listing(root, False)
     top, output = Path(root).absolute(), out.resolve()
     prefix = str(top).rstrip("/") + "/"
 
-    def walk(path: str, above: frozenset[tuple[int, int]]) -> Iterator[tuple[str, int | None]]:
+    def below(path: str) -> str:
+        return encodable(path.removeprefix(prefix))
+
+    def walk(path: str, target: str, above: frozenset[str]) -> Iterator[tuple[str, int | None]]:
         """Each file with its size, and with None each thing that is passed over."""
+        if path != str(top) and listing.leaves_out(below(path), ignore):
+            yield path, None
+            return
         try:
             status = os.stat(path)  # noqa: PTH116 (pathlib would double the cost of a listing)
         except FileNotFoundError:
-            raise LmprepError(f"{path} is a link to nothing; fix or remove it") from None
-        identity = (status.st_dev, status.st_ino)
+            raise LmprepError(f"{path} is a link to nothing; fix it, or pass --ignore") from None
         if stat.S_ISREG(status.st_mode):
+            listing.targets[path] = target
             yield path, status.st_size
-        elif not stat.S_ISDIR(status.st_mode) or identity in above:
+        elif not stat.S_ISDIR(status.st_mode) or target in above:
             yield path, None
-        elif Path(path).resolve() == output:
+        elif target == str(output):
             return
         elif Path(path) != top and _is_ours(Path(path)):
             yield path, None
         else:
             for entry in os.scandir(path):
-                if is_leftover(entry.name):
-                    yield entry.path, None
-                else:
-                    yield from walk(entry.path, above | {identity})
+                inner = os.path.realpath(entry) if entry.is_symlink() else f"{target}/{entry.name}"
+                yield from walk(entry.path, inner, above | {target})
 
     for start in (each.absolute() for each in starts):
         between = [top / each for each in start.relative_to(top).parents[:-1]]
         if start != top and start.resolve().is_relative_to(output):
             continue
-        strays = any(is_leftover(part) for part in start.relative_to(top).parts)
-        hidden = strays or any(map(_is_ours, between))
-        for path, size in [(str(start), None)] if hidden else walk(str(start), frozenset()):
-            below = encodable(path.removeprefix(prefix))
-            shown = below if root == "." else f"{root.rstrip('/')}/{below}"
+        found = walk(str(start), str(start.resolve()), frozenset())
+        for path, size in [(str(start), None)] if any(map(_is_ours, between)) else found:
             if size is None:
-                listing.passed_over.append(shown)
+                listing.passed_over.add(below(path))
             else:
-                listing.files[below] = Location(path, shown, size)
+                listing.files[below(path)] = Location(path, listing.shown(below(path)), size)
     return listing
 
 
-def _list_url(url: str) -> Listing:
+def _list_url(url: str, ignore: Sequence[str]) -> Listing:
     root, is_file, objects = remote.list_objects(url)
     listing = Listing(remote.redact(root), is_file)
     for below, found in objects.items():
-        shown = remote.redact(found.url)
-        if not is_file and any(map(is_leftover, below.split("/"))):
-            listing.passed_over.append(shown)
+        if not is_file and listing.leaves_out(below, ignore):
+            listing.passed_over.add(below)
         else:
+            shown = remote.redact(found.url)
             listing.files[below] = Location(found.url, shown, found.size, found.version)
     return listing

@@ -8,11 +8,18 @@ from typing import Any, get_args
 from lmprep.errors import LmprepError, suggest
 from lmprep.storage.files import StrPath
 
+Paths = StrPath | Sequence[StrPath] | Mapping[str, StrPath | Sequence[StrPath]]
+BySource = str | Sequence[str] | Mapping[str, str | Sequence[str]]
 
-def as_list(values: StrPath | Sequence[StrPath] | None) -> list[str]:
-    """One value or several, as strings."""
+
+def as_list(values: Paths | None) -> list[str]:
+    """One value or several, as strings. A dict gives NAME=VALUE for each of its values."""
     if values is None:
         return []
+    if isinstance(values, Mapping):
+        if bad := [name for name in values if not name or {"=", "/"} & set(name)]:
+            raise LmprepError(f"{bad[0]!r} cannot name a source; choose a name without = and /")
+        return [f"{name}={each}" for name, value in values.items() for each in as_list(value)]
     several = [values] if isinstance(values, str | os.PathLike) else values
     return [os.fspath(value) for value in several]
 

@@ -7,6 +7,7 @@ from typing import Any
 from lmprep.errors import LmprepError, suggest
 
 _LAYOUTS = (["text"], ["content"], ["translation"], ["question", "answers"], ["question", "answer"])
+STRING_END = "\x1e"  # between a record's strings, when all of them are taken
 _ABSENT = object()
 _TEXT, _TEXT_OR_NULL = (str, bytes), (str, bytes, type(None))
 _TYPE_NAMES = {bool: "a boolean", int: "a number", float: "a number", dict: "an object"}
@@ -56,7 +57,7 @@ def no_such_field(shown: str, path: str, names: Sequence[str]) -> LmprepError:
     return LmprepError(
         f"{shown} has no field {path!r}, which holds the text of its source; it has "
         f"{quoted_names(names)}. Pass --text-field ({suggest(path, names).rstrip('?')}), "
-        "or make this file a source of its own"
+        "make this file a source of its own, or leave it out with --ignore"
     )
 
 
@@ -158,4 +159,5 @@ class TextFields:
             for leaf in leaves(values)
             if isinstance(leaf, _TEXT)
         )
-        return "\n".join(filter(None, map(str.strip, parts) if self._strip else parts))
+        joint = "\n" if self.paths else STRING_END
+        return joint.join(filter(None, map(str.strip, parts) if self._strip else parts))

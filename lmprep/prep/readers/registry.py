@@ -43,6 +43,8 @@ def choose_text_fields(files: list[InputFile], settings: ReadSettings) -> list[s
             hint += ". If it has no header row, add one"
         elif file.format in ("json", "jsonl"):
             hint += ". If the records are a list inside an object, pass --records FIELD"
+        if len(files) > 1:
+            hint += ". If the file holds no documents, leave it out with --ignore GLOB"
         raise LmprepError(
             f"cannot tell which field of {file.location.shown} holds the text; it has "
             f"{quoted_names(names)}. {hint}"

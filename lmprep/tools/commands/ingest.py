@@ -11,6 +11,8 @@ from lmprep.tools.commands.flags import (
     choice_option,
     engine_option,
     json_option,
+    prune_option,
+    replace_option,
     workers_option,
 )
 from lmprep.tools.commands.printing import print_json, print_next, print_table
@@ -68,10 +70,13 @@ def _unescape(context: click.Context, parameter: click.Parameter, text: str | No
     "--exclude",
     multiple=True,
     type=click.Path(),
-    help="Drop documents that share 13 words in a row with this evaluation set.",
+    help="Drop documents that quote this evaluation set. The corpus keeps the set.",
 )
+@click.option("--ignore", multiple=True, metavar="GLOB", help="Leave out these files or folders.")
 @choice_option("--on-error", ["fail", "skip"], "Stop at a bad record, or count and skip it.")
 @click.option("--max-bytes", metavar="SIZE", help="The most text to take from each source: 2GB.")
+@replace_option
+@prune_option
 @workers_option
 @engine_option
 @json_option
