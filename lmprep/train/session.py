@@ -59,6 +59,8 @@ class Session:
         if start.checkpoint and start.kind != "weights":
             moments = start.kind == "resume" or self.recipe.optimizer.inherit_state
             self.restore(start.checkpoint, moments=moments)
+            if start.new_peak:  # the parent's rollbacks lowered another rate than this one
+                self.guard.state.lr_factor = 1.0
 
     def close(self) -> None:
         """Stop reading ahead. The next step opens a stream at the position then."""

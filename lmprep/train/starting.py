@@ -61,6 +61,7 @@ class StartingPoint:
     step: int = 0
     changes: list[str] = field(default_factory=list)  # of the recipe, in words
     amended: bool = False  # whether the plan, the optimizer or the schedule has changed
+    new_peak: bool = False  # whether a branch has its own `optimizer.lr`
     receipts: list[str] = field(default_factory=list)  # for the shards, once they are checked
 
 
@@ -154,6 +155,7 @@ def _continued(
         step=step,
         changes=changes,
         amended=amended,
+        new_peak=stored.kind == "branch" and recipe.optimizer.lr != parent.recipe.optimizer.lr,
     )
 
 

@@ -81,3 +81,13 @@ def test_ctrl_c_reaches_the_caller_after_the_save(tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         lmprep.train_model(recipe, tmp_path / "run")
     assert StoredRun(tmp_path / "run").step == 2
+
+
+def test_a_branchs_own_rate_is_not_lowered_by_its_parents_rollbacks(tmp_path, monkeypatch):
+    tables = {"guard": {"spike_factor": 2}, "schedule": {"name": "constant"}}
+    recipe = write_recipe(tmp_path, model={"family": own_model.FAMILY}, **tables)
+    own_model.plant(monkeypatch, recipe, {8: "spike"})
+    parent = train(recipe, tmp_path / "parent", "optimizer.lr=0.01")
+    changes = "optimizer.lr=0.001", "train.steps=14"
+    child = train(recipe, tmp_path / "child", *changes, from_checkpoint=parent.folder)
+    assert (rates(parent)[-1], rates(child)) == (0.005, [0.001, 0.001])

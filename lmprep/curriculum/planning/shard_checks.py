@@ -48,23 +48,30 @@ def pretrained_faults(model: ModelSettings, folder: Path, shards: list[Shards]) 
     ids, rows = shards[0].vocab_size, model.vocab_size or 0
     if rows - ids >= _MOST_PADDING:
         return [f"model.pretrained: it has {rows:,} token ids, and the shards only {ids:,}; {fix}"]
-    try:
-        files = (find_file(model.pretrained, folder, name) for name in (JSON_NAME, MODEL_NAME))
-        theirs = next(filter(None, files), None)
-        ours = next((each for each in shards if each.tokenizer_info), None)
-        if theirs and ours and not _encodes_alike(ours, theirs):
-            return [f"model.pretrained: {theirs} gives other ids than the shards have; {fix}"]
-    except LmprepError as error:
-        return [str(error)]
+    theirs = _tokenizer_file(model.pretrained, folder)
+    ours = next((each for each in shards if each.tokenizer_info), None)
+    if theirs and ours and not _encodes_alike(ours, theirs):
+        return [f"model.pretrained: {theirs} gives other ids than the shards have; {fix}"]
     return []
 
 
-def _encodes_alike(shards: Shards, tokenizer_file: Path) -> bool:
+def _tokenizer_file(pretrained: str, folder: Path) -> Path | None:
+    try:
+        files = (find_file(pretrained, folder, name) for name in (JSON_NAME, MODEL_NAME))
+        return next(filter(None, files), None)
+    except LmprepError:  # whoever needs the weights says so; a branch has its own
+        return None
+
+
+def _encodes_alike(shards: Shards, file: Path) -> bool:
     """On the shards' own text, since one tokenizer can be stored in several forms."""
-    from lmprep.tokenize.loading import load_tokenizer  # it loads numba
+    # These load numba, which planning otherwise never needs.
+    from lmprep.tokenize.sentencepiece_model import SentencePieceTokenizer
+    from lmprep.tokenize.tokenizer_json import HuggingFaceTokenizer
 
     ours, texts = shards.tokenizer(), []
-    theirs = load_tokenizer(tokenizer_file)
+    kind = HuggingFaceTokenizer if file.name == JSON_NAME else SentencePieceTokenizer
+    theirs = kind(file.read_bytes(), str(file), ours.info.eod_id)
     for sequence in map(shards.sequence, shards.sources):
         texts.append(ours.decode(sequence.read(0, min(sequence.tokens, _PROBE_TOKENS))))
     return all(ours.encode(text) == theirs.encode(text) for text in texts)
