@@ -18,6 +18,7 @@ from lmprep.shards.interchange import adopting
 from lmprep.shards.interchange.importing import import_tokens
 from lmprep.shards.reader import Shards
 from lmprep.shards.verify import verify_shards
+from lmprep.storage.output_folder import OutputFolder
 from tests.shards.helpers import all_tokens, byte_ids, flip_byte, folder_bytes, make_shards
 
 IDS = list(range(5, 105))
@@ -79,16 +80,19 @@ def test_in_place_files_move_with_the_folder_and_are_verified(tmp_path):
     assert "x.bin has changed" in verify_shards(moved / "s")[0]
 
 
-def test_source_stats_alone_give_spans_in_key_order_with_a_warning(data, out, capsys):
-    import_tokens(memmap(data, source_stats={"web": 70, "code": 30}), out)
-    assert all_tokens(out) == {("web", "train"): IDS[:70], ("code", "train"): IDS[70:]}
-    assert "wrong if the sources interleave" in capsys.readouterr().err
-
-
-def test_tokens_outside_every_span_are_reported(data, out, capsys):
-    import_tokens(memmap(data, source_spans={"web": [[10, 20]], "none": []}), out)
-    assert all_tokens(out) == {("web", "train"): IDS[10:20]}
-    assert "90 tokens are in no source" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"source_stats": {"web": 70, "code": 30}}, r'"code": \[\[70, 100'),
+        ({"source_spans": {"web": [[10, 20]], "none": []}}, "90 tokens are in no source"),
+        ({"source_spans": SPANS, "source_stats": {"web": 60, "code": 40}}, "not the 60"),
+    ],
+)
+def test_tokens_whose_source_is_in_doubt_need_one_name(data, out, fields, message):
+    with pytest.raises(LmprepError, match=f"{message}.*--name"):
+        import_tokens(memmap(data, **fields), out)
+    import_tokens(data, out, name="all")
+    assert all_tokens(out) == {("all", "train"): IDS}
 
 
 def test_a_wide_type_in_any_case_and_one_name_for_all(data, out):
@@ -104,6 +108,7 @@ def test_a_wide_type_in_any_case_and_one_name_for_all(data, out):
         ({"dtype": "float16"}, "give --dtype"),
         ({"dtype": None}, "give --dtype"),
         ({"total_tokens": 101}, "promises 101"),
+        ({"total_tokens": 99}, "more than zeros"),
         ({"total_tokens": "100"}, "total_tokens"),
         ({"vocab_size": 100}, r"train.bin has the id 100 at token offset 95"),
         ({"vocab_size": None}, "give --vocab-size"),
@@ -171,7 +176,7 @@ def test_what_an_import_lacks_is_refused_by_name(data, out):
         Shards(out).tokenizer()
     with pytest.raises(LmprepError, match=r"no document index.*--eod-id"):
         list(iter_documents(out))
-    import_tokens(data / "x.bin", out, dtype="uint16", vocab_size=200, eod_id=50)
+    import_tokens(data / "x.bin", out, dtype="uint16", vocab_size=200, eod_id=50, replace=True)
     assert documents(out) == [(None, None, IDS[:46]), (None, None, IDS[46:])]
     with pytest.raises(LmprepError, match="no origins"):
         Shards(out).sequence("x").origins([0])
@@ -307,7 +312,7 @@ def test_no_pickle_runs_code(data, out, tmp_path):
 @pytest.mark.parametrize("type", [pa.list_(pa.int64()), pa.large_list(pa.uint8())])
 def test_parquet_lists_with_their_splits(data, out, type, capsys):
     def write(name, rows):
-        pq.write_table(pa.table({"mask": rows, "tokenized": pa.array(rows, type)}), data / name)
+        pq.write_table(pa.table({"scores": rows, "tokenized": pa.array(rows, type)}), data / name)
 
     write("train_0.parquet", [[1, 2], None, [], [3]])
     write("train_1.parquet", [[0, 4]])
@@ -383,12 +388,12 @@ def test_imports_add_up_and_a_failed_one_loses_nothing(data, out):
     assert all_tokens(out) == {("a", "train"): IDS, ("a", "val"): [1], ("b", "train"): [2]}
 
 
-def test_a_half_replaced_source_is_not_vouched_for(data, out, monkeypatch):
-    monkeypatch.setattr(adopting, "_SEGMENT_TOKENS", 8)
-    options = {"dtype": "uint16", "vocab_size": 200, "eod_id": 9}
+def test_a_half_replaced_source_must_be_imported_again(data, out, monkeypatch):
+    options = {"dtype": "uint16", "vocab_size": 200, "eod_id": 9, "replace": True}
     import_tokens(raw(data / "a.bin"), out, **options)
-    with pytest.raises(LmprepError, match="id 200"):
-        import_tokens(raw(data / "a.bin", [9, *IDS[5:], 200]), out, **options)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(OutputFolder, "finish", lambda *_: 1 / 0)
+        import_tokens(raw(data / "a.bin", [9, *IDS[5:]]), out, **options)
     with pytest.raises(LmprepError, match=r"'a' into .* is unfinished"):
         import_tokens(raw(data / "b.bin"), out, **options)
     for name in ("a.bin", "b.bin"):
@@ -398,7 +403,9 @@ def test_a_half_replaced_source_is_not_vouched_for(data, out, monkeypatch):
 
 def test_importing_beside_the_files_never_deletes_them(data):
     for name in ("a.bin", "b.bin"):
-        import_tokens(raw(data / name), data, name="x", dtype="uint16", vocab_size=200, eod_id=9)
+        import_tokens(
+            raw(data / name), data, name="x", dtype="uint16", vocab_size=200, eod_id=9, replace=True
+        )
     assert {"a.bin", "b.bin"} < folder_bytes(data).keys()
     assert verify_shards(data) == []
 

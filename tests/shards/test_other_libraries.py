@@ -11,7 +11,7 @@ from lmprep.errors import LmprepError
 from lmprep.shards.documents import iter_documents
 from lmprep.shards.interchange.exporting import export_shards
 from lmprep.shards.interchange.importing import import_tokens
-from tests.shards.helpers import make_shards, word_tokenizer
+from tests.shards.helpers import flip_byte, make_shards, word_tokenizer
 
 sizes = pytest.mark.parametrize("largest", [60_000, 70_000], ids=["16-bit", "32-bit"])
 
@@ -91,3 +91,28 @@ def test_datatrove_reads_our_shard(tmp_path, largest):
     ids = np.concatenate(documents_up_to(largest))
     windows = [dataset[number]["input_ids"].tolist() for number in range(len(dataset))]
     assert windows == ids[: len(ids) // 11 * 11].reshape(-1, 11).tolist()
+
+
+@pytest.mark.parametrize("chunks", [None, 16])
+def test_we_read_datatrove_s_merged_files(tmp_path, chunks):
+    from datatrove.data import Document
+    from datatrove.pipeline.tokens import DocumentTokenizer, DocumentTokenizerMerger
+
+    tokenizer, merged = word_tokenizer(tmp_path / "tokenizer.json", 99), tmp_path / "merged"
+    DocumentTokenizer(
+        str(tmp_path / "ds"), str(tokenizer), eos_token="<eos>", save_loss_metadata=True
+    ).run([Document(text, id="") for text in spelled(documents_up_to(99))])
+    options = {"max_tokens_per_file": 200, "save_loss_metadata": True, "shuffle_chunk_size": chunks}
+    DocumentTokenizerMerger(str(tmp_path / "ds"), str(merged), "web", **options).run()
+    import_tokens(merged, tmp_path / "shards", tokenizer=tokenizer)
+    written = [id for path in sorted(merged.glob("*.ds")) for id in np.fromfile(path, "<u2")]
+    assert [id for ids in imported(tmp_path / "shards") for id in ids] == written
+    assert chunks or sorted(imported(tmp_path / "shards")) == sorted(documents_up_to(99))
+
+    flip_byte(merged / "000_web.ds.loss")
+    with pytest.raises(LmprepError, match=r"000_web\.ds\.loss masks"):
+        import_tokens(merged, tmp_path / "other", tokenizer=tokenizer)
+    for path in merged.glob("001_*"):
+        path.unlink()
+    with pytest.raises(LmprepError, match="restore the missing"):
+        import_tokens(merged, tmp_path / "other", tokenizer=tokenizer)

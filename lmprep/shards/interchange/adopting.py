@@ -2,22 +2,23 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from lmprep.progress import progress
+from lmprep.progress import note, progress
 from lmprep.shards.flat_tokens import FlatTokens, ReaderSpan
 from lmprep.shards.formats.megatron import index_blocks
 from lmprep.shards.formats.origins import Origins
 from lmprep.shards.formats.token_files import TokenFileReader
 from lmprep.shards.identity import block_bounds, check_ids, digest_of
-from lmprep.shards.interchange.converted_formats import count_rows, parquet_rows, pt_rows
+from lmprep.shards.interchange.converted_formats import Rows, count_rows
 from lmprep.shards.interchange.finding import Found
 from lmprep.shards.interchange.in_place_formats import InPlaceFile
+from lmprep.shards.interchange.vocabulary import check_width
 from lmprep.shards.manifest import (
     DEFAULT_SHARD_TOKENS,
     FileSpan,
@@ -27,6 +28,7 @@ from lmprep.shards.manifest import (
     file_name,
     id_dtype,
 )
+from lmprep.shards.reader import TokenSequence
 from lmprep.shards.write.bin_shards import (
     MAX_SHARD_DOCUMENTS,
     EncodedDocuments,
@@ -37,6 +39,7 @@ from lmprep.storage.manifests import write_blocks
 from lmprep.workers import Runner
 
 InPlaceSpan = tuple[InPlaceFile, int, int]
+RowReader = Callable[[Path], Iterator[Rows]]
 
 _SEGMENT_TOKENS = 1 << 30
 
@@ -51,14 +54,30 @@ def stored_path(path: Path, folder: Path) -> str:
 
 @dataclass
 class Adopter:
-    """Gathers the `sequences`, `files` and row `counts` of one import."""
+    """Gathers the `sequences`, `files` and row `counts` of one import.
+
+    What it writes goes to `draft`, so that `folder` stays as it is until all has been checked.
+    """
 
     folder: Path
+    draft: Path
     vocab_size: int
     runner: Runner
     sequences: list[SourceSplit] = field(default_factory=list)
     files: dict[str, TokenFile] = field(default_factory=dict)
     counts: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    separated: set[str] = field(default_factory=set)  # the sources in which `eod_id` occurs
+
+    def opened(self, stored: SourceSplit) -> TokenSequence:
+        return TokenSequence(self.draft, stored, self._readable(stored.spans), self.vocab_size)
+
+    def _readable(self, spans: list[FileSpan]) -> list[ReaderSpan]:
+        files = (self.files[path] for path in {span.file for span in spans})
+        readers = {
+            file.path: TokenFileReader(self.folder if file.in_place else self.draft, file)
+            for file in files
+        }
+        return [ReaderSpan(readers[path], start, stop) for path, start, stop in spans]
 
     def record_files(self, files: list[InPlaceFile]) -> None:
         records = self.runner.map_with_progress(
@@ -83,9 +102,7 @@ class Adopter:
     ) -> None:
         paths = {file.path: stored_path(file.path, self.folder) for file, _, _ in ranges}
         spans = [FileSpan(paths[file.path], start, stop) for file, start, stop in ranges]
-        readers = {path: TokenFileReader(self.folder, self.files[path]) for path in paths.values()}
-        readable = [ReaderSpan(readers[path], start, stop) for path, start, stop in spans]
-        tokens = FlatTokens(readable, id_dtype(self.vocab_size))
+        tokens = FlatTokens(self._readable(spans), id_dtype(self.vocab_size))
 
         indexed = True
         if all(file.bounds for file, _, _ in ranges):
@@ -122,6 +139,8 @@ class Adopter:
                 start += len(ids)
                 advance(len(ids))
         bounds = np.concatenate(found)
+        if len(bounds) > 1:
+            self.separated.add(source)
         bounds = np.append(bounds[bounds < start], start)
         count_rows(self.counts[source], np.diff(bounds))
         yield bounds
@@ -134,29 +153,27 @@ class Adopter:
         if stem is None:
             return SourceSegment(tokens=count, digest=digest)
         blocks = index_blocks(np.diff(bounds), tokens.dtype.name)
-        index = write_blocks(self.folder, f"{stem}-{number:05}.idx", blocks)
+        index = write_blocks(self.draft, f"{stem}-{number:05}.idx", blocks)
         return SourceSegment(tokens=count, digest=digest, documents=len(bounds) - 1, index=index)
 
-    def convert(self, source: str, split: str, files: list[Found], column: str | None) -> None:
-        documents = self._documents(source, files, column)
+    def convert(self, source: str, split: str, files: list[Found], read: RowReader) -> None:
+        documents = self._documents(source, files, read)
         stem, dtype = stem_of(source, split), id_dtype(self.vocab_size)
         inputs = hash_json(list(self.runner.map(hash_file, (file.path for file in files))))
-        shards = write_shards(self.folder, stem, documents, dtype, DEFAULT_SHARD_TOKENS, inputs)
+        shards = write_shards(self.draft, stem, documents, dtype, DEFAULT_SHARD_TOKENS, inputs)
         self.files |= {shard.file.path: shard.file for shard in shards}
         spans = [FileSpan(shard.file.path, 0, shard.file.tokens) for shard in shards]
         if shards:
             self.sequences.append(SourceSplit.of(source, split, spans, [s.segment for s in shards]))
 
     def _documents(
-        self, source: str, files: list[Found], column: str | None
+        self, source: str, files: list[Found], read: RowReader
     ) -> Iterator[EncodedDocuments]:
         with progress(f"convert {source}", None, "tokens") as advance:
             for file in files:
-                row = 0
-                rows = (
-                    pt_rows(file.path) if file.format == "pt" else parquet_rows(file.path, column)
-                )
-                for ids, lengths, nulls in rows:
+                row = padding = 0
+                for ids, lengths, nulls, left_out in read(file.path):
+                    check_width(file.path, ids.dtype.name, self.vocab_size)
                     _check_rows(ids, lengths, self.vocab_size, file.path, row)
                     count_rows(self.counts[source], lengths, nulls)
                     kept = np.flatnonzero(lengths)
@@ -165,8 +182,10 @@ class Adopter:
                     yield EncodedDocuments(
                         ids.astype(id_dtype(self.vocab_size)), lengths[kept], origins
                     )
-                    row += len(lengths)
+                    row, padding = row + len(lengths), padding + left_out
                     advance(len(ids))
+                if padding:
+                    note(f"Left out {padding:,} ids of {file.path} that it marks as padding")
 
 
 def _check_rows(

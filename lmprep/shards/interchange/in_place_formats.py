@@ -1,19 +1,17 @@
 """Formats that hold ids back to back, and so can be used where they lie."""
 
 import json
-import pickle
+import re
 import struct
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lmprep.errors import LmprepError
-from lmprep.progress import warn
 from lmprep.shards.formats.megatron import read_index
 from lmprep.shards.formats.pt import INDEX_NAME, TAIL_NAME, tensor_offset
 
@@ -21,6 +19,19 @@ DTYPES = ("uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int6
 LLMC_HEADER_BYTES = 1024
 LLMC_VARIANTS = {"uint16": (20240520, 1), "uint32": (20240801, 7)}  # magic and version
 _LLMC_VOCABULARIES = {"uint16": 50_257, "uint32": 128_256}  # GPT-2's and Llama 3's
+# How files start that hold more than bare ids.
+_HEADERS = {
+    rb"LITPKDS": "a LitGPT packed data set",
+    rb"MMIDIDX\0|TNTIDX\0": "a Megatron index",
+    rb"..\x34\x01.{508}\0{512}": "an llm.c file other than a token shard",
+    rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh.1AY|\x04\x22\x4d\x18": "a compressed file",
+    rb"PK\x03\x04|.{257}ustar": "an archive, such as .npz or .pt",
+    rb"PAR1|ARROW1": "a Parquet or Arrow file",
+    rb"\x89HDF": "an HDF5 file",
+    rb'.{4}\0{4}\{"': "a safetensors file",
+    rb"\x80[\x04\x05]\x95.{4}\0{4}": "a pickle",
+    rb"version https://git-lfs": "a Git LFS pointer",
+}
 
 
 @dataclass(frozen=True)
@@ -32,10 +43,10 @@ class InPlaceFile:
     stride: int | None = None
     vocab_size: int | None = None
     bounds: Callable[[], np.ndarray] | None = None  # of its documents; read when needed
-    spans: dict[str, list[tuple[int, int]]] | None = None  # if it names its sources
+    spans: Callable[[], dict[str, list[tuple[int, int]]]] | None = None  # if it names its sources
 
 
-def _choose_dtype(path: Path, stated: str | None, given: str | None) -> str:
+def choose_dtype(path: Path, stated: str | None, given: str | None) -> str:
     if stated and given and stated != given:
         raise LmprepError(f"{path} is stated to hold {stated}, not {given}; leave out --dtype")
     if not (dtype := stated or given):
@@ -46,7 +57,7 @@ def _choose_dtype(path: Path, stated: str | None, given: str | None) -> str:
     return dtype
 
 
-def _expect_tokens(file: InPlaceFile, says: object, *, longer: bool = False) -> InPlaceFile:
+def expect_tokens(file: InPlaceFile, says: object, *, longer: bool = False) -> InPlaceFile:
     expected = file.offset + file.tokens * np.dtype(file.dtype).itemsize
     size = file.path.stat().st_size
     if size < expected or (size > expected and not longer):
@@ -57,8 +68,21 @@ def _expect_tokens(file: InPlaceFile, says: object, *, longer: bool = False) -> 
     return file
 
 
+def refuse_header(path: Path) -> None:
+    """A header read as ids may well be within the vocabulary."""
+    with path.open("rb") as file:
+        start = file.read(LLMC_HEADER_BYTES)
+    for pattern, kind in _HEADERS.items():
+        if re.match(pattern, start, re.DOTALL):
+            raise LmprepError(
+                f"{path} has the header of {kind}; fetch or unpack its ids with the tool that "
+                "wrote it, and save them as .npy or as Parquet lists"
+            )
+
+
 def open_raw(path: Path, dtype: str | None) -> InPlaceFile:
-    dtype = _choose_dtype(path, None, dtype)
+    refuse_header(path)
+    dtype = choose_dtype(path, None, dtype)
     tokens, rest = divmod(path.stat().st_size, np.dtype(dtype).itemsize)
     if rest:
         raise LmprepError(f"{path} is not a whole number of {dtype} ids: it is cut, or not {dtype}")
@@ -83,7 +107,7 @@ def open_npy(path: Path, dtype: str | None) -> InPlaceFile:
             f"{path} holds a {array.ndim}-D array of {array.dtype}; "
             "save a 1-D array of little-endian integers"
         )
-    return InPlaceFile(path, _choose_dtype(path, array.dtype.name, dtype), len(array), array.offset)
+    return InPlaceFile(path, choose_dtype(path, array.dtype.name, dtype), len(array), array.offset)
 
 
 def llmc_header(path: Path) -> tuple[str, int] | None:
@@ -99,11 +123,11 @@ def llmc_header(path: Path) -> tuple[str, int] | None:
 def open_llmc(path: Path, dtype: str | None) -> InPlaceFile:
     header = llmc_header(path)
     assert header
-    dtype = _choose_dtype(path, header[0], dtype)
+    dtype = choose_dtype(path, header[0], dtype)
     file = InPlaceFile(
         path, dtype, header[1], LLMC_HEADER_BYTES, vocab_size=_LLMC_VOCABULARIES[dtype]
     )
-    return _expect_tokens(file, "its header")
+    return expect_tokens(file, "its header")
 
 
 def open_megatron(path: Path, dtype: str | None) -> InPlaceFile:
@@ -111,24 +135,26 @@ def open_megatron(path: Path, dtype: str | None) -> InPlaceFile:
     index = read_index(index_path)
     file = InPlaceFile(
         path,
-        _choose_dtype(path, index.dtype, dtype),
+        choose_dtype(path, index.dtype, dtype),
         int(index.document_bounds[-1]),
         bounds=lambda: read_index(index_path).document_bounds,
     )
-    return _expect_tokens(file, index_path)
+    return expect_tokens(file, index_path)
+
+
+def _metadata_lines(path: Path) -> list[str]:
+    return path.read_text(errors="replace").splitlines() if path.is_file() else []
 
 
 def open_datatrove(path: Path, dtype: str | None) -> InPlaceFile:
     metadata, index = Path(f"{path}.metadata"), Path(f"{path}.index")
-    lines = metadata.read_text(errors="replace").splitlines() if metadata.is_file() else []
+    lines = _metadata_lines(metadata)
     width = lines[0].rpartition("|")[2] if lines else None
-    dtype = _choose_dtype(path, {"2": "uint16", "4": "uint32"}.get(width or ""), dtype)
+    dtype = choose_dtype(path, {"2": "uint16", "4": "uint32"}.get(width or ""), dtype)
     file = InPlaceFile(path, dtype, path.stat().st_size // np.dtype(dtype).itemsize)
     if len(lines) > 1 and lines[1].isdecimal():
         file = replace(file, tokens=int(lines[1]))
-    _expect_tokens(file, metadata if lines else "--dtype")
-    if Path(f"{path}.loss").exists():
-        warn(f"{path}.loss is not used: lmprep trains on every token")
+    expect_tokens(file, metadata if lines else "--dtype")
 
     def bounds() -> np.ndarray:
         found = np.concatenate([[0], np.fromfile(index, "<i8")])
@@ -142,7 +168,20 @@ def open_datatrove(path: Path, dtype: str | None) -> InPlaceFile:
     return replace(file, bounds=bounds) if index.is_file() else file
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def check_datatrove_total(metadata: Path, files: list[Path]) -> None:
+    """The merger writes NAME.ds.metadata for all of 000_NAME.ds, 001_NAME.ds and so on."""
+    total, tokens = (
+        _metadata_lines(metadata)[1:2],
+        sum(open_datatrove(f, None).tokens for f in files),
+    )
+    if total != [str(tokens)]:
+        raise LmprepError(
+            f"{metadata} counts other than the {tokens:,} tokens of the {len(files)} files that it "
+            "sums up; restore the missing ones, or name the files to import with a quoted glob"
+        )
+
+
+def read_json(path: Path) -> dict[str, Any]:
     try:
         stored = json.loads(path.read_bytes())
     except ValueError as error:
@@ -152,83 +191,14 @@ def _read_json(path: Path) -> dict[str, Any]:
     return stored
 
 
-def _is_count(value: object) -> bool:
+def is_count(value: object) -> bool:
     return type(value) is int and value >= 0
-
-
-def open_memmap(path: Path, dtype: str | None) -> InPlaceFile:
-    meta_path = path.with_suffix(".meta.json")
-    meta = _read_json(meta_path)
-    stated = str(meta.get("dtype")).lower().removeprefix("np.")
-    dtype = _choose_dtype(path, stated if stated in DTYPES else None, dtype)
-    total, vocab_size = meta.get("total_tokens"), meta.get("vocab_size")
-    if not isinstance(total, int) or not _is_count(total):
-        raise LmprepError(f"{meta_path} lacks a whole number `total_tokens`; add it")
-    file = InPlaceFile(path, dtype, total, vocab_size=vocab_size if _is_count(vocab_size) else None)
-    _expect_tokens(file, meta_path, longer=True)
-    if np.fromfile(path, dtype, 1 << 16, offset=total * np.dtype(dtype).itemsize).any():
-        warn(f"{path} holds more than zeros after its {total:,} total_tokens; that is left out")
-    return replace(file, spans=_source_spans(meta_path, meta, total))
-
-
-def _source_spans(
-    path: Path, meta: dict[str, Any], total: int
-) -> dict[str, list[tuple[int, int]]] | None:
-    stats, listed = meta.get("source_stats") or {}, meta.get("source_spans")
-    if not isinstance(stats, dict) or not all(map(_is_count, stats.values())):
-        raise LmprepError(f"`source_stats` in {path} must map names to token counts; correct it")
-    if not listed:
-        return _spans_from_stats(path, stats, total) if stats else None
-    try:
-        spans = {name: [(start, stop) for start, stop in pairs] for name, pairs in listed.items()}
-    except (AttributeError, TypeError, ValueError):
-        raise LmprepError(
-            f"`source_spans` in {path} must map names to [start, end] pairs"
-        ) from None
-    for name, pairs in spans.items():
-        for start, stop in pairs:
-            if not (_is_count(start) and _is_count(stop) and start <= stop <= total):
-                raise LmprepError(
-                    f"{path}: the span [{start}, {stop}] of {name!r} is not within the "
-                    f"{total:,} total_tokens; correct it"
-                )
-    ordered = sorted((*pair, name) for name, pairs in spans.items() for pair in pairs)
-    ordered = [span for span in ordered if span[0] < span[1]]
-    for (_, stop, name), (start, _, other) in pairwise(ordered):
-        if start < stop:
-            raise LmprepError(
-                f"{path}: spans of {name!r} and {other!r} overlap at token {start}; correct them"
-            )
-    for name, count in stats.items():
-        if (held := sum(stop - start for start, stop in spans.get(name, []))) != count:
-            warn(f"{path}: the spans of {name!r} hold {held:,} tokens, not its stated {count:,}")
-    if unowned := total - sum(stop - start for start, stop, _ in ordered):
-        warn(f"{path}: {unowned:,} tokens are in no source's spans, and are left out")
-    return spans
-
-
-def _spans_from_stats(
-    path: Path, stats: dict[str, int], total: int
-) -> dict[str, list[tuple[int, int]]]:
-    if sum(stats.values()) != total:
-        raise LmprepError(
-            f"{path} has no `source_spans`, and its `source_stats` sum to {sum(stats.values()):,} "
-            f"rather than to the {total:,} total_tokens. Add the spans, or remove `source_stats` "
-            "to import the file as one source"
-        )
-    if len(stats) > 1:
-        warn(
-            f"{path} has only `source_stats`, so each source is taken to be one span, in the "
-            "order of the keys. That is wrong if the sources interleave"
-        )
-    spans = pairwise(accumulate(stats.values(), initial=0))
-    return {name: [span] for name, span in zip(stats, spans, strict=True)}
 
 
 def strided_index(folder: Path) -> dict[str, Any] | None:
     """The index of a `pt` folder that lmprep wrote, whose rows are known to overlap."""
     try:
-        index = _read_json(folder / INDEX_NAME) if (folder / INDEX_NAME).is_file() else {}
+        index = read_json(folder / INDEX_NAME) if (folder / INDEX_NAME).is_file() else {}
     except LmprepError:  # another tool's index is never needed, so it may be broken
         return None
     return index if "stride" in index and index.get("tail") == TAIL_NAME else None
@@ -236,8 +206,8 @@ def strided_index(folder: Path) -> dict[str, Any] | None:
 
 def open_strided(path: Path, dtype: str | None) -> list[InPlaceFile]:
     """All the files that the index at `path` lists."""
-    index = _read_json(path)
-    dtype = _choose_dtype(path, index.get("dtype"), dtype)
+    index = read_json(path)
+    dtype = choose_dtype(path, index.get("dtype"), dtype)
     files = []
     try:
         stride, rows = index["stride"], {e["file"]: e["length"] for e in index["shards"]}
@@ -250,18 +220,3 @@ def open_strided(path: Path, dtype: str | None) -> list[InPlaceFile]:
     except (KeyError, TypeError, ValueError, zipfile.BadZipFile) as error:
         raise LmprepError(f"{path} and its folder disagree ({error}); export them again") from None
     return [*files, open_raw(path.with_name(TAIL_NAME), dtype)]
-
-
-class _PlainUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        raise pickle.UnpicklingError(f"it would run {module}.{name}, and only plain data is read")
-
-
-def pickled_vocab_size(path: Path) -> int | None:
-    """`vocab_size` of a `meta.pkl`."""
-    try:
-        with path.open("rb") as file:
-            size = _PlainUnpickler(file).load().get("vocab_size")
-    except Exception as error:  # a broken pickle can raise nearly anything
-        raise LmprepError(f"cannot read {path}: {error}. Give --vocab-size instead") from None
-    return size if _is_count(size) else None
