@@ -3,8 +3,8 @@
 A file is lmprep's if the last manifest lists it, or if its name was claimed on disk before it was
 written. So after a kill, a rerun knows what it may replace or delete. All else is the user's.
 
-A large output calls `claim`, writes its files and calls `finish`. A small one is made whole in a
-`draft` folder and goes in with `move_in`. Until one of these is called nothing stored has changed,
+An output that resumes calls `claim`, writes its files and calls `finish`. Others are made in a
+`draft` folder and go in with `move_in`. Until one of these is called nothing stored has changed,
 so that is the time to compare with `previous`, and to call `refuse_to_replace` or `refuse_to_prune`
 unless the user gave the flag.
 """
@@ -117,10 +117,12 @@ class OutputFolder(Generic[M]):
         """
         if keep_edited and self.previous:
             self._claims -= {f.path for f in self.previous.own_files() if f.fault(self.folder)}
-        files = [file for file in manifest.own_files() if (draft / file.path).exists()]
-        self.check_free({file.path for file in files if file.fault(self.folder)})
-        self._reserve({file.path for file in files}, stays_finished=False)
-        for file in files:
+        drafted = [file for file in manifest.own_files() if (draft / file.path).exists()]
+        changing = [file for file in drafted if file.fault(self.folder)]
+        self.check_free({file.path for file in changing})
+        only_adds = not any(_covers(self._claims, file.path) for file in changing)
+        self._reserve({file.path for file in drafted}, stays_finished=only_adds)
+        for file in changing:
             with staged(self.folder / file.path) as aside:
                 (draft / file.path).rename(aside)
         self.finish(manifest)

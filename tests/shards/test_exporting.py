@@ -123,11 +123,11 @@ def test_t15_wide_ids_are_kept_or_refused_before_writing(tmp_path, format):
 def test_another_format_replaces_only_what_lmprep_wrote(shards, tmp_path):
     (tmp_path / "val.bin").write_text("mine")
     for format in ("pt", "llmc", "megatron"):
-        files = export_shards(shards, tmp_path, format=format)["files"]
+        files = export_shards(shards, tmp_path, format=format, replace=True)["files"]
         assert folder_bytes(tmp_path).keys() == {*files, "manifest.json", "val.bin"}
     before = folder_bytes(tmp_path)
     with pytest.raises(LmprepError, match=r"val\.bin is in the way"):
-        export_shards(shards, tmp_path, format="nanogpt")
+        export_shards(shards, tmp_path, format="nanogpt", replace=True)
     assert folder_bytes(tmp_path) == before
     with pytest.raises(LmprepError, match="is a shards folder"):
         export_shards(shards, shards, format="nanogpt")
@@ -179,3 +179,13 @@ def test_damage_does_not_pass_through(tmp_path):
 def test_a_flag_for_another_format_is_refused(shards, tmp_path, command, flags):
     result = command("export", shards, "-o", tmp_path / "out", "--format", *flags, fails=True)
     assert f"{flags[1]} is only for" in result.stderr
+
+
+def test_an_export_with_other_contents_needs_the_flag(shards, tmp_path):
+    first = {"shards": shards, "out": tmp_path / "out", "format": "pt", "seq_len": 64}
+    assert export_shards(**first) == export_shards(**first)
+    before, other = folder_bytes(tmp_path / "out"), make_shards(tmp_path / "s", {"a": ["x" * 99]})
+    for change in ({"shards": other}, {"format": "llmc", "seq_len": None}, {"seq_len": 32}):
+        with pytest.raises(LmprepError, match="--replace"):
+            export_shards(**first | change)
+    assert folder_bytes(tmp_path / "out") == before

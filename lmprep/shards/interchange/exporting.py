@@ -24,10 +24,16 @@ from lmprep.shards.formats.pt import (
     write_rows,
 )
 from lmprep.shards.interchange.in_place_formats import LLMC_HEADER_BYTES, LLMC_VARIANTS
-from lmprep.shards.manifest import RESTORE_SHARDS, SPLITS, TokenFile, file_name, tokenizer_files
+from lmprep.shards.manifest import (
+    RESTORE_SHARDS,
+    SPLITS,
+    TOKENIZER_FOLDER,
+    TokenFile,
+    file_name,
+    tokenizer_files,
+)
 from lmprep.shards.reader import Shards, TokenSequence
 from lmprep.shards.verify import file_faults
-from lmprep.shards.write.claiming import claim_with_tokenizer
 from lmprep.storage.files import StrPath
 from lmprep.storage.manifests import FileRecord, Manifest, write_blocks
 from lmprep.storage.output_folder import open_output
@@ -197,10 +203,12 @@ def export_shards(
     *,
     format: Literal["memmap", "pt", "nanogpt", "llmc", "megatron"],
     seq_len: int | None = None,
+    replace: bool = False,
 ) -> TokensExport:
     """Write the tokens of a shards folder to `out` in another tool's format; return the files.
 
-    `seq_len` is for "pt", whose rows hold `seq_len` + 1 tokens.
+    `seq_len` is for "pt", whose rows hold `seq_len` + 1 tokens. An export with other contents is
+    overwritten only with `replace`.
     """
     if format not in FORMATS:
         raise LmprepError(f"unknown format {format!r} for shards; {suggest(format, FORMATS)}")
@@ -223,29 +231,36 @@ def export_shards(
     files = []
     with (
         open_output(Path(out), "export", TokensManifest) as output,
+        output.draft() as draft,
         progress("export", sum(planned.tokens for planned in to_write), "tokens") as advance,
     ):
         if any(output.owns(opened.folder / file.path) for file in opened.manifest.files):
             raise LmprepError(f"{shards} reads its tokens from {out}; choose another output folder")
         tokenizer = opened.tokenizer() if opened.tokenizer_info else None
-        paths = (path for planned in to_write for path in planned.paths)
-        claim_with_tokenizer(output, paths, tokenizer)
+        earlier = None if replace else output.previous
+        if earlier and (earlier.format, earlier.identities) != (format, identities):
+            what = "other tokens" if earlier.format == format else f"the format {earlier.format}"
+            output.refuse_to_replace([f"an export of {what}"])
+        output.check_free({path for planned in to_write for path in planned.paths})
+        if tokenizer:
+            tokenizer.save(draft / TOKENIZER_FOLDER)
         for planned in to_write:
-            written = planned.write(output.folder)
+            written = planned.write(draft)
             files += [
                 FileRecord(path=file.path, size=file.size, hash=file.hash) for file in written
             ]
             advance(planned.tokens)
-        output.finish(
-            TokensManifest(
-                format=format,
-                vocab_size=opened.vocab_size,
-                tokenizer=opened.tokenizer_info,
-                eod_id=_document_end(opened, tokenizer),
-                identities=identities,
-                files=files,
-            )
+        manifest = TokensManifest(
+            format=format,
+            vocab_size=opened.vocab_size,
+            tokenizer=opened.tokenizer_info,
+            eod_id=_document_end(opened, tokenizer),
+            identities=identities,
+            files=files,
         )
+        if not replace:
+            output.refuse_to_replace(output.outdated_by(manifest))
+        output.move_in(draft, manifest)
     return {
         "format": format,
         "tokens": sum(planned.tokens for planned in to_write),

@@ -21,10 +21,10 @@ from lmprep.shards.manifest import (
     SourceSplit,
     SplitName,
     TokenFile,
+    tokenizer_files,
 )
 from lmprep.shards.write.appending import require_append, require_same_settings
 from lmprep.shards.write.bin_shards import BinShard
-from lmprep.shards.write.claiming import claim_with_tokenizer
 from lmprep.shards.write.encoding import (
     RESTORE_CORPUS,
     Job,
@@ -97,7 +97,7 @@ def shard(
             lost_text = unchanged.lost_text
         else:
             lost_text = measure_lost_text(job.corpus, source.parts, encoder, allow_lossy)
-        claim_with_tokenizer(output, _names(tasks, format), encoder, stays_finished=bool(unchanged))
+        _claim(output, tasks, encoder, format, stays_finished=bool(unchanged))
         encode = partial(_encode, runner=runner, local=encoder if engine == "local" else None)
         if format == "pt":
             written = _write_pt(output, runner, tasks, encode, settings["seq_len"])
@@ -200,12 +200,22 @@ def _is_done(previous: ShardsManifest | None, tasks: Tasks) -> bool:
     return before == {task.key for split in tasks.values() for task in split}
 
 
-def _names(tasks: Tasks, format: str) -> list[str]:
-    """The files to claim."""
+def _claim(
+    output: OutputFolder[ShardsManifest],
+    tasks: Tasks,
+    tokenizer: Tokenizer,
+    format: str,
+    *,
+    stays_finished: bool,
+) -> None:
+    """Claim the shards and the tokenizer's files, and save the tokenizer unless it is there."""
     names = [task.stem for split in tasks.values() for task in split]
     if format == "pt":
         names += [path for name in tasks for path in pt_claims(*name)]
-    return names
+    carried = tokenizer_files(tokenizer.info)
+    output.claim({*names, *(file.path for file in carried)}, stays_finished=stays_finished)
+    if any(file.fault(output.folder) for file in carried):
+        tokenizer.save(output.folder / TOKENIZER_FOLDER)
 
 
 def _write_pt(

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import lmprep
-from lmprep.tools.commands.flags import PATH, json_option, shards_option
+from lmprep.tools.commands.flags import PATH, json_option, replace_option, shards_option
 from lmprep.tools.commands.printing import print_json, print_next, print_table
 from lmprep.tools.commands.shard import print_sources
 
@@ -20,7 +20,7 @@ _MODEL_FORMATS = ("safetensors", "hf")
 @click.option("-o", "--out", required=True, type=PATH, help="The shards folder to make or add to.")
 @click.option("--name", metavar="S", help="Make one source of this name.  [default: from PATH]")
 @click.option(
-    "--split", type=click.Choice(["train", "val"]), help="[default: from a folder's file names]"
+    "--split", type=click.Choice(["train", "val"]), help="[default: from each file's name]"
 )
 @click.option("--dtype", metavar="D", help="The type of the ids, if no file states it: uint16, ...")
 @click.option("--vocab-size", type=int, help="Every id must be below this.")
@@ -28,6 +28,10 @@ _MODEL_FORMATS = ("safetensors", "hf")
 @click.option("--eod", metavar="TOKEN", help="The tokenizer's end-of-document token.")
 @click.option("--eod-id", type=int, help="For files without an index: documents end after this id.")
 @click.option("--column", metavar="C", help="The Parquet column that holds the lists of ids.")
+@click.option(
+    "--ignore-masks", is_flag=True, help="Train on every token, whatever masks or labels say."
+)
+@replace_option
 @json_option
 def import_command(path: Path, out: Path, as_json: bool, **options: Any) -> None:
     """Train on tokens that another tool wrote.
@@ -60,6 +64,7 @@ def import_command(path: Path, out: Path, as_json: bool, **options: Any) -> None
 )
 @click.option("--push", metavar="REPO", help="Then upload the model to the Hugging Face Hub.")
 @shards_option
+@replace_option
 @json_option
 def export_command(
     folder: Path,
@@ -68,6 +73,7 @@ def export_command(
     seq_len: int | None,
     push: str | None,
     shards: tuple[Path, ...],
+    replace: bool,
     as_json: bool,
 ) -> None:
     """Write tokens, or a trained model, for other tools.
@@ -88,7 +94,7 @@ def export_command(
         if push is not None or shards:
             flag = "--shards" if shards else "--push"
             raise click.UsageError(f"{flag} is only for a run: --format safetensors or hf")
-        tokens = lmprep.export_shards(folder, out, format=format, seq_len=seq_len)
+        tokens = lmprep.export_shards(folder, out, format=format, seq_len=seq_len, replace=replace)
         _print_export(tokens, out, as_json)
     print_next("verify", out)
 
