@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -170,11 +171,18 @@ def set_aside(path: Path, label: str) -> Path:
     return path.rename(aside)
 
 
+@cache
+def _held_out_loss(checkpoint: Path, _inode: int, _changed_ns: int) -> float | None:
+    """Read once for as long as the manifest is the same file: a run may keep thousands."""
+    return CheckpointManifest.read(checkpoint).held_out_loss
+
+
 def _best(checkpoints: list[Path]) -> list[Path]:
     losses = {}
     for checkpoint in checkpoints:
-        with suppress(LmprepError):  # a damaged one is not the best
-            if (loss := CheckpointManifest.read(checkpoint).held_out_loss) is not None:
+        with suppress(LmprepError, OSError):  # a damaged one is not the best
+            found = (checkpoint / MANIFEST_NAME).stat()
+            if (loss := _held_out_loss(checkpoint, found.st_ino, found.st_ctime_ns)) is not None:
                 losses[checkpoint] = loss
     return sorted(losses, key=losses.__getitem__)[:1]
 

@@ -1,4 +1,4 @@
-"""All that a trainer writes into its run folder. Only rank 0 calls it."""
+"""All that a trainer writes into its run folder. Only rank 0 calls its methods."""
 
 import secrets
 from pathlib import Path
@@ -33,6 +33,8 @@ class RunWriter:
         self.logs = RunLogs(folder)
         self._start_id = secrets.token_hex(8)
         self._watched, self._receipts = start.curriculum, start.receipts
+        # Loaded now, so that a damaged one is refused before any step and not at the first save.
+        self._tokenizer = self.curriculum.tokenizer() if self.curriculum.tokenizer_info else None
 
     def write_manifest(self) -> None:
         """And the recipe. From here on, the run knows this trainer's checkpoints as its own."""
@@ -64,8 +66,7 @@ class RunWriter:
             bos=curriculum.begins_with_bos,
             **state,
         )
-        tokenizer = curriculum.tokenizer() if curriculum.tokenizer_info else None
-        checkpoints.write_checkpoint(path, tensors, tokenizer, manifest)
+        checkpoints.write_checkpoint(path, tensors, self._tokenizer, manifest)
 
     def _check_shards_again(self) -> None:
         """No weights are saved that may have learnt from a file that changed under them.

@@ -136,11 +136,12 @@ def test_bad_arguments(small_shards, tmp_path):
 def test_damaged_shards_are_refused_by_file(small_shards, tmp_path):
     shards = shutil.copytree(small_shards, tmp_path / "shards")
     path, file = write_recipe(tmp_path, shards, train={"epochs": 1}), min(shards.glob("b/*.bin"))
+    stream = open_stream(path)
     ids = np.fromfile(file, np.uint16)
     ids[20] = 257
     ids.tofile(file)
     with pytest.raises(LmprepError, match=f"{file.name} holds the id 257 at token 20"):
-        list(open_stream(path))
+        list(stream)
     ids[:-1].tofile(file)
     with pytest.raises(LmprepError, match=file.name):
         open_stream(path)

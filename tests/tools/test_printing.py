@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lmprep.tools.commands.printing import print_table
+from tests.shards.helpers import write_jsonl
 
 markup = st.sampled_from(["[bold]a[/bold]", "[/]", ":smile:", "[link=x]y", "a\\[b]", "中文"])
 words = st.from_regex(r"[!-~]{1,9}", fullmatch=True) | markup
@@ -35,3 +36,13 @@ def test_every_cell_comes_out_as_it_went_in(title, lines):
 def test_control_codes_are_spelled_out():
     title, head, _, row = printed(["\x1b[2J"], [["a\rb\x9b"]], "\x07")
     assert (title, head.strip(), row.strip()) == (r"\x07", r"\x1b[2J", r"a\rb\x9b")
+
+
+def test_after_an_append_the_next_command_keeps_the_tokenizer(tmp_path, command):
+    def hint(name):
+        write_jsonl(tmp_path / "raw" / name, [f"the text of {name}"])
+        done = command("ingest", tmp_path / "raw", "-o", tmp_path / "corpus", "--workers", 1)
+        return done.stderr.splitlines()[-1]
+
+    assert hint("0.jsonl").startswith("Next: lmprep tokenize")
+    assert hint("1.jsonl").startswith("Next: lmprep shard")

@@ -66,6 +66,22 @@ def test_damaged_tokens_are_refused_before_anything_is_written(recipe, run, tmp_
     assert folder_bytes(run) == before and not (tmp_path / "new").exists()
 
 
+def test_a_damaged_tokenizer_is_refused_before_the_first_step(tmp_path):
+    stored = shutil.copytree(STORED, tmp_path / "v1")
+    flip_byte(stored / "bin/tokenizer/tokenizer.model")
+    with pytest.raises(LmprepError, match=r"tokenizer\.model has changed"):
+        train(stored / "gpt.toml", stored / "gpt-run")
+    assert folder_bytes(stored / "gpt-run") == folder_bytes(STORED / "gpt-run")
+
+
+def test_a_save_does_not_read_the_manifests_of_the_earlier_ones(recipe, tmp_path, monkeypatch):
+    read, honest = [], manifests._read_json
+    monkeypatch.setattr(manifests, "_read_json", lambda path: read.append(path) or honest(path))
+    run = train(recipe, tmp_path / "run", "checkpoint.milestone_steps=1")
+    assert len(run.checkpoints()) >= 12
+    assert read.count(checkpoint_path(run.folder, 1) / "manifest.json") == 1
+
+
 def test_tokens_damaged_while_it_trains_reach_no_checkpoint(recipe, run, tmp_path, monkeypatch):
     during_step(monkeypatch, 7, lambda: zero_half(min(tmp_path.glob("shards/*/train*.bin"))))
     with pytest.raises(LmprepError, match=r"\.bin has changed"):

@@ -82,7 +82,7 @@ CASES = {
 def test_its_own_recipe_continues_it_and_repeats_it(tmp_path, command, case):
     here, there = tmp_path / "here", tmp_path / "far/away"
     recipe = write_recipe(here, **CASES[case])
-    settings = ["seed=7", "train.steps=6", "optimizer.lr=0.004"]
+    settings = ["seed=7", "train.steps=6", "optimizer.lr=0.004", "optimizer.embedding_lr="]
     unbroken = train(recipe, tmp_path / "unbroken", *settings)
     train(recipe, here / "run", *settings, stop_after=3)
     assert lmprep.plan(here / "run/recipe.toml") == lmprep.plan(recipe, overrides=settings)
@@ -90,6 +90,7 @@ def test_its_own_recipe_continues_it_and_repeats_it(tmp_path, command, case):
     shards = (here / "shards").rename(tmp_path / "tokens")
     shutil.rmtree(here)
     own = copy / "recipe.toml"
+    command("plan", own, "--shards", shards)
     command("train", own, "-o", copy, "--shards", shards)
     assert events(StoredRun(copy), "resume")[0]["changes"] == []
     assert_identical(StoredRun(copy), unbroken)

@@ -24,6 +24,12 @@ def recipe_schema() -> dict[str, Any]:
         "description": "A family and a preset; other keys override the preset's sizes.",
         "anyOf": [*map(_family_schema, FAMILIES), own_model],
     }
+    schema["properties"]["unset"] = {
+        "type": "array",
+        "items": {"type": "string"},
+        "default": [],
+        "description": "Optional keys that get no value, not even the family's default.",
+    }
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
     return dialect | schema | {"title": "lmprep recipe", "required": ["data", "train"]}
 

@@ -76,15 +76,25 @@ def recipe_path(recipe: RecipeLike) -> Path:
 
 def read_table(recipe: RecipeLike) -> Table:
     if isinstance(recipe, Mapping):
-        return dict(_plain(recipe))
+        return _with_keys_unset(dict(_plain(recipe)), recipe_path(recipe))
     path = Path(recipe)
     if not path.is_file():
         problem = "is a folder, not a recipe" if path.is_dir() else "does not exist"
         raise LmprepError(f"{path} {problem}; write a recipe with `lmprep init SHARDS -o FILE`")
     try:
-        return tomllib.loads(path.read_bytes().decode("utf-8-sig"))
+        table = tomllib.loads(path.read_bytes().decode("utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise LmprepError(f"{path} is not valid TOML: {error}") from None
+    return _with_keys_unset(table, path)
+
+
+def _with_keys_unset(table: Table, path: Path) -> Table:
+    """TOML has no null, so a file lists under `unset` what `--set KEY=` would unset."""
+    keys = table.pop("unset", [])
+    if not (isinstance(keys, list) and all(isinstance(k, str) and "=" not in k for k in keys)):
+        raise RecipeError(path, ['unset: should be a list of keys, such as ["optimizer.head_lr"]'])
+    apply_overrides(table, [f"{key}=" for key in keys])
+    return table
 
 
 def inner_table(table: Any, *keys: str) -> Table:

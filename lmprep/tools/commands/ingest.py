@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 import lmprep
+from lmprep.storage.manifests import MANIFEST_NAME
 from lmprep.tools.commands.flags import (
     PATH,
     choice_option,
@@ -15,7 +16,7 @@ from lmprep.tools.commands.flags import (
     replace_option,
     workers_option,
 )
-from lmprep.tools.commands.printing import print_json, print_next, print_table
+from lmprep.tools.commands.printing import print_json, print_next_after_ingest, print_table
 
 
 def _unescape(context: click.Context, parameter: click.Parameter, text: str | None) -> str | None:
@@ -90,6 +91,7 @@ def ingest_command(inputs: tuple[str, ...], out: Path, as_json: bool, **options:
     Example:
       lmprep ingest web=crawl/ books='books/*.txt' -o corpus --dedup exact
     """
+    is_new = not (out / MANIFEST_NAME).exists()
     result = lmprep.ingest(inputs, out, **options)
     if as_json:
         print_json(result)
@@ -99,7 +101,7 @@ def ingest_command(inputs: tuple[str, ...], out: Path, as_json: bool, **options:
             for name, counts in result["sources"].items()
         ]
         print_table(["source", "read", "kept", "repaired", "dropped"], rows)
-    print_next("tokenize", out, "-o", out.parent / "tokenizer")
+    print_next_after_ingest(out, is_new=is_new)
 
 
 def _dropped(reasons: dict[str, int]) -> str:

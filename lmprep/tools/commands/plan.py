@@ -6,12 +6,13 @@ from typing import Any
 import click
 
 from lmprep.curriculum.accounting.ledger import Ledger, ledger_at
+from lmprep.curriculum.accounting.run_recipe import shards_override
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.curriculum.planning.prepare import prepare
 from lmprep.curriculum.recipe.schema import recipe_schema
 from lmprep.curriculum.starter.first_recipe import init_recipe
 from lmprep.progress import warn
-from lmprep.tools.commands.flags import PATH, json_option, set_option
+from lmprep.tools.commands.flags import PATH, json_option, set_option, shards_flags, shards_option
 from lmprep.tools.commands.printing import print_json, print_next, print_table
 from lmprep.tools.ledger_tables import token_coverage
 from lmprep.units import format_count
@@ -53,8 +54,11 @@ def init_command(shards: tuple[Path, ...], out: Path, as_json: bool, **options: 
 @click.command("plan")
 @click.argument("recipe", type=PATH)
 @set_option
+@shards_option
 @json_option
-def plan_command(recipe: Path, overrides: tuple[str, ...], as_json: bool) -> None:
+def plan_command(
+    recipe: Path, overrides: tuple[str, ...], shards: tuple[Path, ...], as_json: bool
+) -> None:
     """Check a recipe, and show what each phase will draw.
 
     With --json it prints the ledger that the finished run will have.
@@ -63,7 +67,7 @@ def plan_command(recipe: Path, overrides: tuple[str, ...], as_json: bool) -> Non
     Example:
       lmprep plan recipe.toml --set train.tokens=3B
     """
-    curriculum = prepare(recipe, overrides)
+    curriculum = prepare(recipe, [*overrides, *shards_override(shards)])
     ledger = ledger_at(curriculum, curriculum.plan.steps)
     if as_json:
         print_json(ledger)
@@ -74,7 +78,7 @@ def plan_command(recipe: Path, overrides: tuple[str, ...], as_json: bool) -> Non
     for message in curriculum.warnings:
         warn(message)
     flags = [word for override in overrides for word in ("--set", override)]
-    print_next("train", recipe, "-o", recipe.parent / "run", *flags)
+    print_next("train", recipe, "-o", recipe.parent / "run", *flags, *shards_flags(shards))
 
 
 def _print_run(curriculum: Curriculum, ledger: Ledger) -> None:
