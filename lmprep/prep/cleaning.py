@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from lmprep.errors import LmprepError
 from lmprep.prep.corpus import ReadSettings
+from lmprep.prep.inputs.archives import unpacked
 from lmprep.prep.readers import decoding
 from lmprep.prep.readers.base import BinaryFileError, FileSection, RawBatch
 from lmprep.prep.readers.fields import Fault, Value
@@ -74,10 +75,11 @@ class Cleaner:
         budget: int | None = None,
         rules: Mapping[str, DropRule] | None = None,
     ) -> None:
-        self._sections, self._settings, self._skip_faults = sections, settings, skip_faults
+        self._inputs, self._settings, self._skip_faults = sections, settings, skip_faults
         self._budget, self._rules = budget, rules or {}
-        self._labels = pa.array([section.file.label for section in sections], pa.string())
-        self._records = np.zeros(len(sections), np.int64)
+        self._sections: list[FileSection] = []  # so far, with the members in place of an archive
+        self._input_labels: list[str] = []  # for each of those
+        self._records: Counter[int] = Counter()  # by section
         self._fieldless: Counter[int] = Counter()  # by section
         self._first_faults: dict[int, Fault] = {}
         self._noted_repairs: set[int] = set()
@@ -99,6 +101,13 @@ class Cleaner:
             if self._fieldless[number] == self._records[number] and not section.span:
                 raise no_usable_record(section.shown, f"{fault.place}: {fault.detail}")
 
+    def _each_section(self) -> Iterator[FileSection]:
+        for whole in self._inputs:
+            for file in unpacked(whole.file, self.binaries):
+                self._sections.append(whole if file is whole.file else FileSection(file))
+                self._input_labels.append(whole.file.label)
+                yield self._sections[-1]
+
     def _read(self, section: FileSection) -> Iterable[RawBatch]:
         try:
             yield from read_records(section, self._settings)
@@ -111,7 +120,7 @@ class Cleaner:
         """Lists of Python values are bundled. An array stands alone."""
         bundle: _Bundle = []
         size = 0
-        for number, section in enumerate(self._sections):
+        for number, section in enumerate(self._each_section()):
             for records in filter(lambda records: len(records.values), self._read(section)):
                 is_array = isinstance(records.values, pa.Array)
                 if is_array and bundle:
@@ -134,7 +143,11 @@ class Cleaner:
             worst = lengths.argmax()
             place = f"{self._sections[sections[worst]].shown}, row {rows[worst]},"
             raise decoding.too_large(place, "break it into shorter records")
-        columns = {"text": texts, "file": self._labels.take(sections), "row": rows}
+        first, last = bundle[0][0], bundle[-1][0]
+        labels = pa.array(
+            [each.file.label for each in self._sections[first : last + 1]], pa.string()
+        )
+        columns = {"text": texts, "file": labels.take(sections - first), "row": rows}
         for name in self._settings.kept_fields:
             columns[name] = pa.concat_arrays([records.columns[name] for _, records in bundle])
         batch = pa.record_batch(columns | {"repaired": repaired})
@@ -143,10 +156,11 @@ class Cleaner:
         keep = ~np.logical_or.reduce([dropped for _, dropped in drops])
         read = self._within_budget(lengths * keep)
         if self.cut:
-            self.cut_in = self._sections[sections[read]].file.label
+            self.cut_in = self._input_labels[sections[read]]
         keep[read:] = False
         self._count_drops(drops, faults, read)
-        self._records += np.bincount(sections[:read], minlength=len(self._sections))
+        for number, records in bundle:
+            self._records[number] += len(records.values)
         self.read += read
         self.repaired += int((repaired & keep).sum())
         self.text_bytes += int(lengths[keep].sum())

@@ -1,5 +1,6 @@
 """The stored form of a corpus: its manifest, and how to read its Parquet parts."""
 
+import functools
 import heapq
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -19,7 +20,7 @@ Split = Literal["train", "val"]
 Dedup = Literal["none", "exact", "near"]
 OnError = Literal["fail", "skip"]
 TextMode = Literal["file", "line", "separator"]
-Format = Literal["parquet", "arrow", "jsonl", "json", "csv", "tsv", "text", "wet"]
+Format = Literal["parquet", "arrow", "jsonl", "json", "csv", "tsv", "text", "wet", "tar", "zip"]
 
 # The columns of every part. Kept fields follow them.
 SCHEMA = pa.schema([("text", pa.large_string()), ("file", pa.string()), ("row", pa.int64())])
@@ -115,7 +116,7 @@ class Group(Record):
     text_bytes: int  # before duplicates were dropped
     counts: Counts
     notes: list[str]  # the first few skipped records and repairs
-    binaries: list[str]  # inputs that were passed over once opened
+    binaries: list[str]  # inputs and members of archives that were passed over once opened
     parts: list[Part]
 
 
@@ -223,9 +224,16 @@ def _documents(folder: Path, parts: Iterable[Part]) -> Iterator[CorpusDocument]:
 
 
 def _group_documents(folder: Path, group: Group, splits: Iterable[str]) -> Iterator[CorpusDocument]:
-    place = {each.file: number for number, each in enumerate(group.inputs)}
+    places = {each.file: number for number, each in enumerate(group.inputs)}
+
+    @functools.lru_cache(maxsize=2)
+    def place(file: str) -> tuple[int, str]:
+        """A member comes where its archive does, and there by name."""
+        holders = (name for name in places if file.startswith(f"{name}/"))
+        return places.get(file if file in places else next(holders, ""), len(places)), file
+
     by_split = [_documents(folder, [p for p in group.parts if p.split == s]) for s in splits]
-    yield from heapq.merge(*by_split, key=lambda found: (place[found["file"]], found["row"]))
+    yield from heapq.merge(*by_split, key=lambda found: (place(found["file"]), found["row"]))
 
 
 def iter_documents(

@@ -10,6 +10,7 @@ from lmprep.prep.corpus import Format
 from lmprep.storage.streams import COMPRESSIONS
 
 COLUMNAR = ("parquet", "arrow")
+ARCHIVES = ("tar", "zip")
 _RECORD_FORMATS: dict[str, Format] = {
     "parquet": "parquet",
     "parq": "parquet",
@@ -27,11 +28,14 @@ _RECORD_FORMATS: dict[str, Format] = {
     "tab": "tsv",
     "wet": "wet",
     "warc": "wet",
+    "tar": "tar",
+    "tgz": "tar",
+    "zip": "zip",
 }
 _MARKUP = ("md", "markdown", "rst")
 PROSE = ("txt", "text", "raw", "tokens", *_MARKUP)
 _BINARY = re.compile(
-    "zip|tar|tgz|7z|rar|lz4|br|jar|whl|pdf|epub|docx?|xlsx?|pptx?|od[tsp]|rtf|png|jpe?g|gif|webp|"
+    "7z|rar|lz4|br|jar|whl|pdf|epub|docx?|xlsx?|pptx?|od[tsp]|rtf|png|jpe?g|gif|webp|"
     "bmp|ico|tiff?|mp[34]|wav|flac|ogg|mov|avi|ttf|otf|woff2?|py[cod]|so|dll|dylib|exe|[ao]|class|"
     "bin|idx|pt|pth|ckpt|safetensors|onnx|np[yz]|pkl|pickle|h5|db|sqlite3?|orc|avro|crc|model|"
     "deflate|snappy|lzo|lzma|lz|sz|z|mds|tfrecords?|lance|duckdb|mobi|djvu"

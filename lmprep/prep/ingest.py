@@ -19,6 +19,7 @@ from lmprep.prep.corpus import (
 )
 from lmprep.prep.inputs import options
 from lmprep.prep.inputs.sources import FoundInputs, find_inputs
+from lmprep.prep.readers.base import Asked
 from lmprep.prep.updating import SHOWN, report, update
 from lmprep.progress import note
 from lmprep.storage.files import StrPath
@@ -84,10 +85,7 @@ def ingest(
         stored=stored,
     )
     with_val = _sources_with_val(found, [] if prune else stored)
-    for files in found.files.values() if assumed_text else ():
-        files |= {
-            label: dataclasses.replace(file, assumed_text=True) for label, file in files.items()
-        }
+    _pass_on(found, Asked(format, tuple(options.as_list(ignore)), assumed_text=assumed_text))
     record_paths = options.by_source("--records", options.as_list(records), found.files)
     fields = options.text_fields_by_source(options.as_list(text_field), found.files)
     encodings = options.by_source("--encoding", options.as_list(encoding), found.files)
@@ -142,6 +140,15 @@ def _check_values(
         raise LmprepError("--max-bytes must be above 0; leave it out to read everything")
     if separator is not None and (text_mode != "separator" or not separator):
         raise LmprepError("--separator takes some text, and needs --text-mode separator")
+
+
+def _pass_on(found: FoundInputs, asked: Asked) -> None:
+    for_training = asked._replace(for_training=True)
+    for files in found.files.values():
+        for label, file in files.items():
+            files[label] = dataclasses.replace(file, asked=asked if file.held_out else for_training)
+    only_ignore = Asked(ignore=asked.ignore)
+    found.excluded = [dataclasses.replace(file, asked=only_ignore) for file in found.excluded]
 
 
 def _sources_with_val(found: FoundInputs, stored: list[Group]) -> set[str]:

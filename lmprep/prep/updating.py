@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 from lmprep.errors import LmprepError, listed
 from lmprep.prep.corpus import CorpusManifest, CorpusSource, Group
-from lmprep.prep.file_names import COLUMNAR
+from lmprep.prep.file_names import ARCHIVES, COLUMNAR
 from lmprep.prep.groups.building import CorpusBuilder
 from lmprep.prep.groups.changes import OverwriteError, Rerun
 from lmprep.prep.groups.layout import Slot, lay_out
 from lmprep.prep.groups.parts import flush_names, stray_files
 from lmprep.prep.groups.survey import InputSurvey, identify
+from lmprep.prep.inputs.archives import samples
 from lmprep.prep.inputs.sources import FoundInputs
 from lmprep.prep.readers.registry import choose_text_fields
 from lmprep.progress import note, warn
@@ -89,7 +90,7 @@ def _complete(
     same_request = before and before.asked_fields == source.asked_fields
     fields = before.settings.text_fields if before and same_request else []
     if not fields or (rerun.replace and may_differ):
-        fields = choose_text_fields(in_order, source.settings)
+        fields = choose_text_fields(samples(in_order), source.settings)
     exclude = exclusions.hash if exclusions else None
     settings = source.settings.changed(text_fields=fields, exclude=exclude)
     same_split = before and before.settings.val_fraction == settings.val_fraction
@@ -194,6 +195,9 @@ def _why_no_documents(group: Group) -> Iterator[str]:
             yield f"{each.file}: the first document is larger than --max-bytes; raise that"
         elif dropped:
             yield f"{each.file}: every record was dropped ({dropped}); check the options"
+        elif each.format in ARCHIVES:
+            passed_over = ", ".join(group.binaries[:3]) or "nothing"
+            yield f"{each.file} has no member with records (passed over: {passed_over})"
         else:
             yield f"{each.file} has no records: at most a header, blank lines or an empty list"
 

@@ -63,6 +63,7 @@ class Location:
     shown: str
     size: int | None
     version: str | None = None  # what a server says of the contents, such as an ETag
+    inside: str = ""  # of an archive, only these members: a name, a folder or a glob
     max_unpacked: int | None = None  # bytes; for a member of an archive
 
     @property

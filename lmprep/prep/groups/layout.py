@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from lmprep.prep.corpus import Group, ReadSettings
-from lmprep.prep.file_names import COLUMNAR, FileName
+from lmprep.prep.file_names import ARCHIVES, COLUMNAR, FileName
 from lmprep.prep.readers.base import InputFile
 from lmprep.prep.readers.registry import can_split
 
@@ -40,7 +40,8 @@ class Slot:
 
 
 def _expansion(file: InputFile) -> int:
-    return _EXPANSION if file.format in COLUMNAR or FileName.of(file.label).compression else 1
+    is_packed = file.format in (*COLUMNAR, *ARCHIVES) or FileName.of(file.label).compression
+    return _EXPANSION if is_packed else 1
 
 
 def _weight(file: InputFile) -> int:

@@ -22,6 +22,7 @@ from lmprep.prep.corpus import (
     StoredInput,
     read_part,
 )
+from lmprep.prep.file_names import ARCHIVES
 from lmprep.prep.groups.layout import Slot
 from lmprep.prep.groups.parts import Destination, write_parts
 from lmprep.prep.readers.base import FileSection
@@ -59,7 +60,16 @@ class ReadTask:
     def key(self) -> str:
         first = self.sections[0]
         inputs = [(each.file, each.format, each.hash) for each in self.inputs]
-        return hash_json([self.source.settings.plain(), inputs, first.span, first.file.held_out])
+        decisive: list[object] = [
+            self.source.settings.plain(),
+            inputs,
+            first.span,
+            first.file.held_out,
+        ]
+        if any(each.format in ARCHIVES for each in self.inputs):
+            decisive += [first.file.asked.format, sorted(first.file.asked.ignore)]
+            decisive += [section.file.location.inside for section in self.sections]
+        return hash_json(decisive)
 
     def would_give(self, group: Group) -> bool:
         """Whether reading again would only make `group` again."""

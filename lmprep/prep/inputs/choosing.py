@@ -8,9 +8,10 @@ from collections.abc import Iterable, Mapping
 
 from lmprep.errors import LmprepError, listed
 from lmprep.prep.corpus import Format
-from lmprep.prep.file_names import PROSE, FileName
+from lmprep.prep.file_names import ARCHIVES, PROSE, FileName
 from lmprep.prep.inputs.listing import Listing
 from lmprep.prep.readers.registry import sniff_format
+from lmprep.storage.remote import is_url
 from lmprep.storage.streams import Location
 
 _NO_TEXT = re.compile(  # pictures, sound, fonts, programs, weights, token ids and checksums
@@ -30,11 +31,17 @@ _ALSO_TEXT = ("text", "json", "csv", "tsv")  # what a source tree or a sidecar m
 
 
 def _format_of(path: str, location: Location, *, named: bool) -> Format | None:
-    name = FileName.of(path)
+    name = FileName.of(location.shown if location.inside else path)
     unknown = name.extension in ("", "jl") or name.extension.isdigit()  # .jl is Julia's too
-    if unknown and (named or location.is_local):
+    if unknown and (named or not is_url(location.address)):
         return sniff_format(location)
     return name.format
+
+
+def _as_forced(location: Location, forced: Format | None) -> Format | None:
+    """For an archive, --format is that of the members."""
+    by_name = FileName.of(location.shown).format
+    return by_name if forced and by_name in ARCHIVES else forced
 
 
 def _is_read_me(path: str) -> bool:
@@ -102,7 +109,12 @@ def select(
     """Those of `paths` that hold one source's documents, with their formats."""
     if listing.is_file:
         [(path, location)] = listing.files.items()
-        if format := forced or _format_of(path, location, named=True):
+        format = _as_forced(location, forced) or _format_of(path, location, named=True)
+        if location.inside and format not in ARCHIVES:
+            raise LmprepError(
+                f"{location.shown} is no folder or archive, so holds no {location.inside}"
+            )
+        if format:
             return {path: format}
         raise LmprepError(
             f"{location.shown} is of a kind that lmprep cannot read; unpack it, or convert it to "
@@ -119,7 +131,11 @@ def select(
     chosen: dict[str, Format]
     if forced:
         about = set() if forced == "text" else sidecars(formats)
-        chosen = {path: forced for path in formats if path not in about}
+        chosen = {
+            path: format if format in ARCHIVES else forced
+            for path, format in formats.items()
+            if path not in about
+        }
     else:
         chosen = _choose(listing, formats, beside_data)
     listing.pass_over(path for path in paths if path not in chosen)

@@ -2,9 +2,10 @@
 
 import glob
 import os
+import re
 import stat
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from lmprep.prep.file_names import is_leftover
 from lmprep.storage import remote
 from lmprep.storage.files import LOCK_NAME
 from lmprep.storage.streams import Location
+
+_URL_WITHIN_ARCHIVE = re.compile(r"(\w+://[^/]+/[^?*]*?\.(?:zip|tgz|tar(?:\.\w+)?))/(.+)", re.I)
 
 
 @dataclass
@@ -28,7 +31,7 @@ class Listing:
 
     def identity(self, location: Location) -> str:
         """The same for a file and every link to it."""
-        return self.targets.get(location.address, location.address)
+        return self.targets.get(location.address, location.address) + location.inside
 
     def pass_over(self, paths: Iterable[str]) -> None:
         for path in list(paths):
@@ -86,6 +89,8 @@ def split_argument(argument: str) -> tuple[str | None, str]:
 def list_path(path: str, out: Path, ignore: Sequence[str] = ()) -> Listing:
     """All below `path` but litter, what is ignored and what lmprep wrote, such as `out`."""
     if remote.is_url(path):
+        if within := _URL_WITHIN_ARCHIVE.fullmatch(path):
+            return _inside(_list_url(within[1], ignore), within[2])
         return _list_url(path, ignore)
     path = os.path.expanduser(path.removeprefix("file://"))  # noqa: PTH111 (keeps "" as it is)
     if path and Path(path).exists():
@@ -96,12 +101,24 @@ def list_path(path: str, out: Path, ignore: Sequence[str] = ()) -> Listing:
         is_folder = Path(path).is_dir()
         return _list_folder(path, [Path(path)], out, ignore) if is_folder else _list_file(path)
     # The name of a folder that exists is never a pattern.
+    if archive := next((each for each in Path(path).parents if each.is_file()), None):
+        return _inside(_list_file(str(archive)), str(Path(path).relative_to(archive)))
     root = next((each for each in Path(path).parents if each.is_dir()), Path())
     pattern = str(Path(path).relative_to(root)) + ("/" if path.endswith("/") else "")
     matches = sorted(glob.glob(pattern, root_dir=root, recursive=True))  # noqa: PTH207
     if not path or not matches:
         raise _not_found(path)
     return _list_folder(str(root), [root / match for match in matches], out, ignore)
+
+
+def _inside(archive: Listing, members: str) -> Listing:
+    """For a PATH that goes on into an archive, such as data.zip/train*."""
+    if not archive.is_file:
+        raise LmprepError(f"{archive.root} is named like an archive, but is not one file")
+    [(name, location)] = archive.files.items()
+    members = encodable(members)
+    archive.files = {f"{name}/{members}": replace(location, inside=members)}
+    return archive
 
 
 def _refuse_output(path: str, out: Path) -> None:

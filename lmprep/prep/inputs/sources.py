@@ -8,6 +8,7 @@ from pathlib import Path
 from lmprep.errors import LmprepError, suggest
 from lmprep.prep.corpus import Format, Group
 from lmprep.prep.file_names import FileName, is_leftover
+from lmprep.prep.inputs.archives import refuse_overlaps, refuse_unpacked_copies
 from lmprep.prep.inputs.choosing import select, sidecars
 from lmprep.prep.inputs.descriptions import follow_descriptions
 from lmprep.prep.inputs.listing import Listing, list_path, split_argument
@@ -48,6 +49,8 @@ def find_inputs(
     held_out = [(name, listed(path)) for name, path in map(split_argument, val)]
     excluded = list(map(listed, exclude))
     _yield_claimed([listing for _, listing in training], [x for _, x in held_out] + excluded)
+    for _, listing in training + held_out:
+        refuse_unpacked_copies(listing)
     _add_all_training(inputs, training, format, ignore, stored)
     for name, listing in held_out:
         source = _val_source(name, inputs)
@@ -56,6 +59,8 @@ def find_inputs(
         chosen = _require_some(listing, select(listing, list(listing.files), None))
         inputs.excluded += [InputFile(p, listing.files[p], f) for p, f in sorted(chosen.items())]
     _drop_links(inputs, [listing for _, listing in training + held_out], stored)
+    for files in inputs.files.values():
+        refuse_overlaps(files.values())
     for name, listing in training + held_out:
         for path in listing.passed_over:
             inputs.passed_over[listing.shown(path)] = f"{name}/{path}" if name else path
@@ -120,7 +125,8 @@ def _drop_links(inputs: FoundInputs, listings: list[Listing], stored: Sequence[G
     ways: dict[str, list[tuple[str, InputFile]]] = defaultdict(list)
     for source, files in inputs.files.items():
         for file in files.values():
-            ways[targets.get(file.location.address, file.location.address)].append((source, file))
+            address, inside = file.location.address, file.location.inside
+            ways[targets.get(address, address) + inside].append((source, file))
 
     def rank(file: InputFile) -> tuple[bool, bool, bool, str]:
         is_link = file.location.is_local and Path(file.location.address).is_symlink()

@@ -23,6 +23,15 @@ class BinaryFileError(LmprepError):
     """Fatal for a file that the user named; one found in a folder is passed over."""
 
 
+class Asked(NamedTuple):
+    """What the command says of a file that matters only once it is opened."""
+
+    format: Format | None = None  # --format and --ignore, for the members of an archive
+    ignore: tuple[str, ...] = ()
+    for_training: bool = False  # so that no member may be named like a held-out split
+    assumed_text: bool = False  # neither --format nor --text-mode file was written
+
+
 @dataclass(frozen=True, slots=True)
 class InputFile:
     label: str  # SOURCE/path, as origins give it
@@ -30,7 +39,7 @@ class InputFile:
     format: Format
     held_out: bool = False
     named: bool = False  # by the user, as against found in a folder
-    assumed_text: bool = False  # neither --format text nor --text-mode file was written
+    asked: Asked = Asked()  # noqa: RUF009 (immutable)
 
 
 @dataclass(frozen=True, slots=True)

@@ -30,7 +30,8 @@ def read(section: FileSection, settings: ReadSettings) -> Iterator[RawBatch]:
 
 def _may_mislead(section: FileSection) -> bool:
     """Data sets of every kind are saved as .txt. A script or a page is what its name says."""
-    return section.file.assumed_text and FileName.of(section.shown).extension in ("txt", "text", "")
+    extension = FileName.of(section.shown).extension
+    return section.file.asked.assumed_text and extension in ("txt", "text", "")
 
 
 def _refuse_json_lines(section: FileSection, head: bytes) -> None:

@@ -1,10 +1,11 @@
 """The reader of each format, and what can be learnt from the start of a file."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 
 from lmprep.errors import LmprepError
 from lmprep.prep.corpus import Format, ReadSettings
+from lmprep.prep.file_names import ARCHIVES
 from lmprep.prep.readers import columnar, decoding, delimited, json_records, plain_text, wet
 from lmprep.prep.readers.base import FileSection, InputFile, RawBatch
 from lmprep.prep.readers.fields import detect_fields, quoted_names
@@ -26,10 +27,13 @@ def read_records(section: FileSection, settings: ReadSettings) -> Iterator[RawBa
     return _READERS[section.file.format].read(section, settings)
 
 
-def choose_text_fields(files: list[InputFile], settings: ReadSettings) -> list[str]:
+def choose_text_fields(files: Iterable[InputFile], settings: ReadSettings) -> list[str]:
     """The fields asked for, or else those that the first file with records makes plain."""
+    fields_if_none = settings.text_fields
     for file in files:
-        if file.format in ("text", "wet"):
+        if file.format in ARCHIVES:  # which may hold records
+            fields_if_none = settings.text_fields or ["text"]
+        if file.format in ("text", "wet", *ARCHIVES):
             continue
         names = _READERS[file.format].field_names(FileSection(file), settings)
         if names is None:
@@ -43,13 +47,13 @@ def choose_text_fields(files: list[InputFile], settings: ReadSettings) -> list[s
             hint += ". If it has no header row, add one"
         elif file.format in ("json", "jsonl"):
             hint += ". If the records are a list inside an object, pass --records FIELD"
-        if len(files) > 1:
+        if not file.named:
             hint += ". If the file holds no documents, leave it out with --ignore GLOB"
         raise LmprepError(
             f"cannot tell which field of {file.location.shown} holds the text; it has "
             f"{quoted_names(names)}. {hint}"
         )
-    return settings.text_fields
+    return fields_if_none
 
 
 def sniff_format(location: Location) -> Format:
@@ -62,6 +66,10 @@ def sniff_format(location: Location) -> Format:
         return "arrow"
     if head.startswith(b"WARC/1."):
         return "wet"
+    if head.startswith(b"PK\3\4"):
+        return "zip"
+    if head.startswith((b"ustar\0", b"ustar  \0"), 257):
+        return "tar"
     first_line = head.partition(b"\n")[0].rstrip()
     is_object = first_line.endswith(b"}") or len(first_line) == BLOCK_BYTES
     return "jsonl" if first_line.startswith(b'{"') and is_object else "text"
