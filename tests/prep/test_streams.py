@@ -11,7 +11,7 @@ import pytest
 from lmprep.prep.ingest import ingest
 from lmprep.prep.readers import decoding
 from lmprep.storage.streams import zstd
-from tests.prep.helpers import A, B, C, jsonl, parquet, prose, read, refusal, write
+from tests.prep.helpers import A, B, C, contents, jsonl, parquet, prose, read, refusal, texts, write
 
 ABC = ["alpha", "beta", "gamma"]
 COMPRESS = {
@@ -235,3 +235,16 @@ def test_the_limit_on_blank_lines(tmp_path, monkeypatch, name, start, blank, mod
 def test_a_git_lfs_pointer_is_no_document(tmp_path, name):
     pointer = "version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 123\n"
     assert "git lfs pull" in refusal(tmp_path, name, pointer, on_error="skip")
+
+
+def test_text_that_an_earlier_rule_stored_is_not_rewritten_unasked(tmp_path, monkeypatch):
+    write(tmp_path / "in/a.txt", b"caf\xe9")
+    with monkeypatch.context() as earlier:
+        earlier.setattr(decoding, "checked", lambda text, line: text.decode(errors="replace"))
+        ingest([tmp_path / "in"], tmp_path / "out")
+    before = contents(tmp_path / "out")
+    ingest([tmp_path / "in"], tmp_path / "out")
+    assert contents(tmp_path / "out") == before
+    write(tmp_path / "in/b.txt", "more")
+    ingest([tmp_path / "in"], tmp_path / "out")
+    assert texts(tmp_path / "out") == ["caf\ufffd", "more"]

@@ -52,7 +52,9 @@ def _unescape(context: click.Context, parameter: click.Parameter, text: str | No
 )
 @click.option(
     "--format",
-    type=click.Choice(["parquet", "arrow", "jsonl", "json", "csv", "tsv", "text", "wet"]),
+    type=click.Choice(
+        ["parquet", "arrow", "jsonl", "json", "csv", "tsv", "text", "wet", "tar", "zip"]
+    ),
     help="Read every input as this.  [default: by its name]",
 )
 @click.option(
