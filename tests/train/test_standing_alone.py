@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 import tomllib
 from pathlib import Path
 
@@ -97,6 +98,18 @@ def test_its_own_recipe_continues_it_and_repeats_it(tmp_path, command, case):
     assert_identical(train(own, there / "again"), unbroken)
     assert lmprep.audit(copy) == lmprep.plan(own)
     assert str(tmp_path) not in own.read_text()
+
+
+def test_its_own_recipe_finds_the_model_beside_the_first_one(tmp_path, monkeypatch):
+    shutil.copy(own_model.__file__, tmp_path / "beside_the_recipe.py")
+    recipe = write_recipe(tmp_path, model={"family": "beside_the_recipe:build"}, train={"steps": 2})
+    clean_path, runs = list(sys.path), []
+    for name, stop_after in (("run", 1), ("run", None), ("again", None)):
+        monkeypatch.setattr(sys, "path", list(clean_path))  # as in a new process
+        sys.modules.pop("beside_the_recipe", None)
+        runs.append(train(recipe, tmp_path / name, stop_after=stop_after))
+        recipe = tmp_path / "run/recipe.toml"
+    assert_identical(*runs[1:])
 
 
 def test_a_recipe_that_the_user_wrote_in_the_run_folder_is_kept(tmp_path):

@@ -1,13 +1,15 @@
 """`RUN/recipe.toml`: the resolved recipe, as a file that `plan` and `train` accept."""
 
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from lmprep.curriculum.accounting.run_folder import ShardPaths, shard_folders
+from lmprep.curriculum.accounting.run_folder import RunManifest, ShardPaths, shard_folders
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.curriculum.recipe.idle_keys import idle_keys
 from lmprep.curriculum.recipe.tables import Table, key_text, merged, value_text
+from lmprep.errors import LmprepError
 from lmprep.progress import note
 from lmprep.storage.files import write_atomic
 from lmprep.storage.manifests import FileRecord
@@ -20,6 +22,19 @@ def shards_override(shards: ShardPaths) -> list[str]:
     """What `--shards` comes to for a command that takes a recipe."""
     folders = [str(folder) for folder in shard_folders(shards)]
     return [f"data.shards={value_text(folders)}"] if folders else []
+
+
+def model_folder(recipe: Path) -> Path:
+    """Where a user's model or pretrained weights are looked for: beside the recipe.
+
+    A run's own recipe stands for the one that the run began with. Reading the run's curriculum
+    makes a user's model importable from there.
+    """
+    with suppress(LmprepError):
+        run = RunManifest.read(recipe.parent)
+        if run.recipe_file and run.recipe_file.path == recipe.name:
+            return Curriculum.from_stored(run.curriculum, recipe.parent).recipe_folder
+    return recipe.parent.resolve()
 
 
 def _lines(header: str, table: Table) -> list[str]:

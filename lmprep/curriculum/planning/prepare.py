@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from lmprep.curriculum.accounting.ledger import Ledger, ledger_at
+from lmprep.curriculum.accounting.run_folder import ShardPaths
+from lmprep.curriculum.accounting.run_recipe import model_folder, shards_override
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.curriculum.order.packings.documents import crop_limits
 from lmprep.curriculum.order.packings.registry import PACKINGS
@@ -30,6 +32,7 @@ from lmprep.curriculum.recipe.tables import (
     apply_overrides,
     inner_table,
     merged,
+    override_list,
     read_table,
     recipe_path,
 )
@@ -41,13 +44,13 @@ from lmprep.shards.reader import Shards
 _TRAINING_TABLES = ("optimizer", "schedule", "guard", "checkpoint", "eval", "log")
 
 
-def plan(recipe: RecipeLike, *, overrides: Overrides = ()) -> Ledger:
+def plan(recipe: RecipeLike, *, overrides: Overrides = (), shards: ShardPaths = ()) -> Ledger:
     """Check a recipe, and return the ledger that its run will have at the end.
 
     `recipe` is a TOML file, or its tables as a dict. `overrides` are "KEY=VALUE" strings, as for
-    `--set`, or a dict such as {"train.steps": 100}.
+    `--set`, or a dict such as {"train.steps": 100}. `shards` takes the place of `data.shards`.
     """
-    curriculum = prepare(recipe, overrides)
+    curriculum = prepare(recipe, [*override_list(overrides), *shards_override(shards)])
     for message in curriculum.warnings:
         warn(message)
     return ledger_at(curriculum, curriculum.plan.steps)
@@ -93,6 +96,7 @@ def prepare_table(
     written = apply_overrides(table, overrides)
     if parent:
         table = amending.inherit(table, parent)
+    recipe_folder = model_folder(path)
     draft = read_draft(table, path.parent, work.faults)
     folders, faults = open_folders(draft.folders)
     work.faults += [f"data.shards: {fault}" for fault in faults]
@@ -113,7 +117,7 @@ def prepare_table(
     if recipe and planned:
         work.faults += intent.source_faults(recipe, written, planned, parent, work.homes)
     if recipe and folders and not parent:
-        work.faults += pretrained_faults(recipe.model, path.parent, folders)
+        work.faults += pretrained_faults(recipe.model, recipe_folder, folders)
     if work.faults:
         raise RecipeError(path, work.faults)
     assert recipe and planned
@@ -121,7 +125,7 @@ def prepare_table(
         recipe,
         planned,
         homes={name: work.homes[name].folder.resolve() for name in planned.sources},
-        recipe_folder=path.parent.resolve(),
+        recipe_folder=recipe_folder,
         file_keys=file_keys,
         opened=list(dict.fromkeys(work.homes.values())),
     )
