@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -20,6 +21,7 @@ from lmprep.curriculum.accounting.run_folder import (
     list_checkpoints,
 )
 from lmprep.curriculum.order.curriculum import Curriculum
+from lmprep.curriculum.order.plan import Plan
 from lmprep.curriculum.recipe.training_settings import CheckpointSettings
 from lmprep.errors import LmprepError
 from lmprep.models.base import LanguageModel
@@ -171,20 +173,33 @@ def set_aside(path: Path, label: str) -> Path:
     return path.rename(aside)
 
 
+class _Retention(NamedTuple):
+    """What a checkpoint's manifest says about keeping it."""
+
+    held_out_loss: float | None = None
+    for_good: bool = False  # as the run stood when it was saved, whatever has changed since
+
+
+def _is_milestone(step: int, settings: CheckpointSettings) -> bool:
+    return bool(step and settings.milestone_steps and step % settings.milestone_steps == 0)
+
+
 @cache
-def _held_out_loss(checkpoint: Path, _inode: int, _changed_ns: int) -> float | None:
+def _read_retention(checkpoint: Path, _inode: int, _changed_ns: int) -> _Retention:
     """Read once for as long as the manifest is the same file: a run may keep thousands."""
-    return CheckpointManifest.read(checkpoint).held_out_loss
+    saved = CheckpointManifest.read(checkpoint)
+    settings = CheckpointSettings.model_validate(saved.curriculum["recipe"]["checkpoint"])
+    step, last_step = saved.progress.step, Plan.model_validate(saved.curriculum["plan"]).steps
+    for_good = not settings.keep or _is_milestone(step, settings) or step == last_step
+    return _Retention(saved.held_out_loss, for_good)
 
 
-def _best(checkpoints: list[Path]) -> list[Path]:
-    losses = {}
-    for checkpoint in checkpoints:
-        with suppress(LmprepError, OSError):  # a damaged one is not the best
-            found = (checkpoint / MANIFEST_NAME).stat()
-            if (loss := _held_out_loss(checkpoint, found.st_ino, found.st_ctime_ns)) is not None:
-                losses[checkpoint] = loss
-    return sorted(losses, key=losses.__getitem__)[:1]
+def _retention(checkpoint: Path) -> _Retention:
+    try:
+        found = (checkpoint / MANIFEST_NAME).stat()
+        return _read_retention(checkpoint, found.st_ino, found.st_ctime_ns)
+    except (LmprepError, OSError):  # a damaged one has no claim to stay
+        return _Retention()
 
 
 def prune(
@@ -194,15 +209,16 @@ def prune(
     if not settings.keep:
         return
     checkpoints = list_checkpoints(run)
-    kept = checkpoints[-settings.keep :] + (_best(checkpoints) if settings.keep_best else [])
+    saved = {path: _retention(path) for path in checkpoints}
+    losses = {path: r.held_out_loss for path, r in saved.items() if r.held_out_loss is not None}
+    kept = checkpoints[-settings.keep :]
+    if settings.keep_best and losses:
+        kept.append(min(losses, key=losses.__getitem__))
     if rollback_step is not None:
         early = [path for path in checkpoints if checkpoint_step(path) <= rollback_step]
         kept += checkpoints[max(len(early) - 1, 0) :]  # the later ones must live to be old enough
     for path in checkpoints:
-        step, every = checkpoint_step(path), settings.milestone_steps
-        if (
-            path not in kept
-            and step not in kept_steps
-            and not (every and step and step % every == 0)
-        ):
+        step = checkpoint_step(path)
+        for_good = saved[path].for_good or step in kept_steps or _is_milestone(step, settings)
+        if not for_good and path not in kept:
             remove_checkpoint(path)

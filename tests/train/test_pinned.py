@@ -82,6 +82,23 @@ def test_a_save_does_not_read_the_manifests_of_the_earlier_ones(recipe, tmp_path
     assert read.count(checkpoint_path(run.folder, 1) / "manifest.json") == 1
 
 
+@pytest.mark.parametrize(
+    ("first", "kept"),
+    [
+        ("checkpoint.keep=0", [0, 2, 4, 6, 12]),
+        ("checkpoint.milestone_steps=4", [4, 12]),
+        ("train.steps=6", [6, 12]),
+    ],
+)
+def test_what_was_saved_to_be_kept_stays(tmp_path, first, kept):
+    saves = {"every_steps": 2, "keep": 1, "keep_best": False, "milestone_steps": 0}
+    model, schedule = {"family": own_model.FAMILY}, {"name": "constant"}
+    recipe = write_recipe(tmp_path, model=model, schedule=schedule, checkpoint=saves)
+    train(recipe, tmp_path / "run", first, stop_after=6)
+    run = train(recipe, tmp_path / "run", amend=True)
+    assert run.checkpoints() == [checkpoint_path(run.folder, step) for step in kept]
+
+
 def test_tokens_damaged_while_it_trains_reach_no_checkpoint(recipe, run, tmp_path, monkeypatch):
     during_step(monkeypatch, 7, lambda: zero_half(min(tmp_path.glob("shards/*/train*.bin"))))
     with pytest.raises(LmprepError, match=r"\.bin has changed"):

@@ -100,6 +100,8 @@ def prepare_table(
     draft = read_draft(table, path.parent, work.faults)
     folders, faults = open_folders(draft.folders)
     work.faults += [f"data.shards: {fault}" for fault in faults]
+    if not all(folder.exists() for folder in draft.folders):
+        work.faults[-1] += ". If the shards have moved, say where to with --shards PATH"
     folders = [] if faults else folders
     planned = _plan(draft, folders, work) if folders else None
     if draft.model and draft.data and folders:
