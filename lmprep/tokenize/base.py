@@ -95,6 +95,10 @@ class Tokenizer(ABC):
         """Special tokens give no text, and broken UTF-8 gives U+FFFD."""
 
     @abstractmethod
+    def separator(self) -> str:
+        """The name of the token that ends a document."""
+
+    @abstractmethod
     def token_bytes(self) -> np.ndarray:
         """The UTF-8 bytes of text that each id stands for; 0 for special tokens."""
 
@@ -150,6 +154,9 @@ class ByteTokenizer(Tokenizer):
     def decode(self, ids: Ids) -> str:
         values = np.asarray(ids, np.int64)
         return values[values < 256].astype(np.uint8).tobytes().decode(errors="replace")
+
+    def separator(self) -> str:
+        return "<|endoftext|>"
 
     def token_bytes(self) -> np.ndarray:
         return (np.arange(257) < 256).astype(np.int64)

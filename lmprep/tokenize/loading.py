@@ -1,42 +1,53 @@
 """Find the tokenizer that `--tokenizer` names, or open one that a folder carries."""
 
-import json
 import os
 import re
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-from lmprep.errors import LmprepError
+from lmprep.errors import LmprepError, suggest
 from lmprep.storage.files import LOCK_NAME, StrPath
 from lmprep.storage.hub import download_file
 from lmprep.storage.manifests import MANIFEST_NAME
+from lmprep.tokenize import conversion
 from lmprep.tokenize.base import ByteTokenizer, Tokenizer
-from lmprep.tokenize.info import CONFIG_NAME, JSON_NAME, MODEL_NAME, TokenizerInfo
+from lmprep.tokenize.conversion import MERGES_NAME, VOCAB_NAME
+from lmprep.tokenize.info import JSON_NAME, MODEL_NAME, TokenizerInfo
 from lmprep.tokenize.manifest import TokenizerManifest
 from lmprep.tokenize.sentencepiece_model import SentencePieceTokenizer
+from lmprep.tokenize.special_tokens import SETTINGS_NAMES, FolderSettings
+from lmprep.tokenize.split_rules import SPLIT_RULES
 from lmprep.tokenize.tokenizer_json import HuggingFaceTokenizer
 
-_FILE_NAMES = (JSON_NAME, MODEL_NAME, "spiece.model")  # in order of preference
+_FILE_NAMES = (JSON_NAME, MODEL_NAME, "spiece.model", "tekken.json", VOCAB_NAME)  # best first
+_SUFFIXES = (".json", ".model", ".tiktoken")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _KINDS = (
     "a folder made by `lmprep tokenize`, a SentencePiece .model, a tokenizer.json, "
-    "a Hugging Face Hub name, or `bytes`"
+    "a tiktoken or Tekken file, a Hugging Face Hub name, or `bytes`"
 )
 
 
-def load_tokenizer(spec: StrPath, *, eod: str | None = None) -> Tokenizer:
-    """`spec` is a folder, a `.model`, a `tokenizer.json`, a Hub name, or "bytes"."""
+def load_tokenizer(
+    spec: StrPath, *, eod: str | None = None, split_rule: str | None = None
+) -> Tokenizer:
+    """`spec` is a folder, a tokenizer's file, a Hub name, or "bytes"."""
+    if split_rule is not None and split_rule not in SPLIT_RULES:
+        raise LmprepError(
+            f"unknown --split-rule {split_rule!r}; {suggest(split_rule, SPLIT_RULES)}"
+        )
     name, path = os.fspath(spec), Path(spec)
     if name == "bytes":
         if eod is not None:
             raise LmprepError("the bytes tokenizer always ends a document with 256; drop --eod")
+        if split_rule is not None:
+            raise LmprepError("the bytes tokenizer does not split text; leave out --split-rule")
         return ByteTokenizer()
     if path.exists():
-        return _from_file(_file_in(path) if path.is_dir() else path, eod)
+        return _from_file(_file_in(path) if path.is_dir() else path, eod, split_rule)
     inside_a_folder = "/" in name and path.parent.is_dir()
-    if _HUB_NAME.fullmatch(name) and path.suffix not in (".json", ".model") and not inside_a_folder:
-        return _from_file(_download(name), eod)
+    if _HUB_NAME.fullmatch(name) and path.suffix not in _SUFFIXES and not inside_a_folder:
+        return _from_file(_download(name), eod, split_rule)
     raise LmprepError(f"the tokenizer {name} does not exist; name {_KINDS}")
 
 
@@ -57,30 +68,37 @@ def _checked_file(folder: Path, info: TokenizerInfo) -> Path:
 
 
 def _file_in(folder: Path) -> Path:
-    if (folder / MANIFEST_NAME).exists() or (folder / LOCK_NAME).exists():
+    if _is_trained(folder):
         return _checked_file(folder, TokenizerManifest.read(folder).tokenizer)
-    for name in _FILE_NAMES:
-        if (folder / name).is_file():
-            return folder / name
+    for path in [*(folder / name for name in _FILE_NAMES), *sorted(folder.glob("*.tiktoken"))]:
+        if path.is_file():
+            return path
     raise LmprepError(f"{folder} holds none of {', '.join(_FILE_NAMES)}; name {_KINDS}")
 
 
-def _from_file(path: Path, eod: str | None) -> Tokenizer:
+def _from_file(path: Path, eod: str | None, split_rule: str | None) -> Tokenizer:
     content = path.read_bytes()
-    if path.suffix.lower() == ".json" or content.startswith(b"{"):
-        eos, bos = _configured_tokens(path.with_name(CONFIG_NAME))
-        return HuggingFaceTokenizer(content, str(path), eos if eod is None else eod, bos)
-    return SentencePieceTokenizer(content, str(path), eod)
+    if conversion.is_ranks(content):
+        content, eos, bos = conversion.from_ranks(path, content, split_rule)
+    elif path.name in (VOCAB_NAME, MERGES_NAME):
+        content, eos, bos = conversion.from_vocab_and_merges(path.with_name(VOCAB_NAME), split_rule)
+    elif split_rule is not None:
+        raise LmprepError(f"{path} says itself how text is split; leave out --split-rule")
+    elif conversion.is_tekken(content):
+        content, eos, bos = conversion.from_tekken(path, content)
+    else:
+        settings = FolderSettings(path.parent)
+        eos, bos = settings.eos, settings.bos
+        if path.suffix.lower() != ".json" and not content.startswith(b"{"):
+            return SentencePieceTokenizer(content, str(path), eod, eos=eos)
+        if eos is None and _is_trained(path.parent):
+            eos, bos = "</s>", "<s>"
+    return HuggingFaceTokenizer(content, str(path), eod, bos, eos=eos)
 
 
-def _configured_tokens(path: Path) -> list[str | None]:
-    """`eos_token` and `bos_token` of a `tokenizer_config.json`, if there is one."""
-    try:
-        config: dict[str, Any] = json.loads(path.read_bytes()) if path.is_file() else {}
-        tokens = config.get("eos_token"), config.get("bos_token")
-        return [token["content"] if isinstance(token, dict) else token for token in tokens]
-    except (ValueError, AttributeError, KeyError) as error:
-        raise LmprepError(f"cannot read {path} ({error}); correct or remove it") from None
+def _is_trained(folder: Path) -> bool:
+    """Whether `lmprep tokenize` wrote the folder."""
+    return (folder / LOCK_NAME).exists() or (folder / MANIFEST_NAME).exists()
 
 
 def _download(name: str) -> Path:
@@ -90,7 +108,8 @@ def _download(name: str) -> Path:
     )
     for file in _FILE_NAMES:
         if path := fetch(file):
-            fetch(CONFIG_NAME)
+            for companion in [*SETTINGS_NAMES, *[MERGES_NAME] * (file == VOCAB_NAME)]:
+                fetch(companion)
             return path
     raise LmprepError(
         f"{name} is no file or folder, and either the Hugging Face Hub is out of reach or "

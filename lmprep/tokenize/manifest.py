@@ -6,7 +6,7 @@ from lmprep.storage.manifests import FileRecord, Manifest
 from lmprep.storage.records import Record
 from lmprep.tokenize.info import TokenizerInfo
 
-ModelType = Literal["bpe", "unigram"]
+ModelType = Literal["bpe", "unigram", "byte-bpe"]
 
 
 class TokenizerSettings(Record):

@@ -15,6 +15,7 @@ from lmprep.tokenize.compiled.pieces import Obstacle, Pieces
 from lmprep.tokenize.info import MODEL_NAME
 from lmprep.tokenize.rewriting import SPACE_MARK
 from lmprep.tokenize.sentencepiece_pieces import is_lossless, model_pieces
+from lmprep.tokenize.special_tokens import document_end
 
 
 class SentencePieceTokenizer(LibraryTokenizer):
@@ -24,7 +25,9 @@ class SentencePieceTokenizer(LibraryTokenizer):
     as its three byte pieces, which the library decodes back to it.
     """
 
-    def __init__(self, content: bytes, name: str, eod: str | int | None = None) -> None:
+    def __init__(
+        self, content: bytes, name: str, eod: str | int | None = None, *, eos: str | None = None
+    ) -> None:
         try:
             self.model = ModelProto.FromString(content)
             self._library: Any = SentencePieceProcessor(num_threads=1)
@@ -38,14 +41,17 @@ class SentencePieceTokenizer(LibraryTokenizer):
             "sentencepiece",
             {MODEL_NAME: content},
             vocab_size=len(self.model.pieces),
-            eod_id=eod if isinstance(eod, int) else self._eod_id(eod, name),
+            eod_id=eod if isinstance(eod, int) else self._eod_id(eod, eos, name),
             bos_id=self._library.bos_id() if self._library.bos_id() >= 0 else None,
         )
 
-    def _eod_id(self, token: str | None, name: str) -> int:
+    def _eod_id(self, token: str | None, eos: str | None, name: str) -> int:
+        """`token`, else the configured `eos` if the model has it, else the model's own EOS."""
+        ids = {piece.piece: number for number, piece in enumerate(self.model.pieces)}
+        if token is None and eos in ids:
+            token = document_end(eos, ids)
         if token is None and self._library.eos_id() >= 0:
             return int(self._library.eos_id())
-        ids = {piece.piece: number for number, piece in enumerate(self.model.pieces)}
         special = [piece for piece, number in ids.items() if self._library.is_control(number)]
         return separator_id(token, ids, special, name)
 
@@ -83,6 +89,9 @@ class SentencePieceTokenizer(LibraryTokenizer):
 
     def decode(self, ids: Ids) -> str:
         return str(self._library.decode(np.asarray(ids, np.int64).tolist()))
+
+    def separator(self) -> str:
+        return str(self.model.pieces[self.info.eod_id].piece)
 
     def token_bytes(self) -> np.ndarray:
         def size(piece: Any) -> int:

@@ -14,6 +14,7 @@ from lmprep.tokenize.base import Ids, LibraryTokenizer, separator_id
 from lmprep.tokenize.compiled.pieces import Obstacle, Pieces
 from lmprep.tokenize.info import JSON_NAME
 from lmprep.tokenize.json_pieces import json_pieces
+from lmprep.tokenize.special_tokens import document_end
 from lmprep.tokenize.tokenizers_library import VERSION_1, Library
 
 
@@ -27,7 +28,17 @@ def vocabulary_of(spec: dict[str, Any]) -> dict[str, int]:
 def plain_spec(spec: dict[str, Any]) -> dict[str, Any]:
     """`spec` without what would cut, pad, wrap or randomise a document."""
     model = spec["model"] | ({"dropout": None} if "dropout" in spec["model"] else {})
-    return spec | {"model": model, "truncation": None, "padding": None, "post_processor": None}
+    unused = dict.fromkeys(("truncation", "padding", "post_processor"))
+    return spec | {"model": model, "added_tokens": _as_numbered(spec)} | unused
+
+
+def _as_numbered(spec: dict[str, Any]) -> list[dict[str, Any]]:
+    """The added tokens with the ids that the library gives them, whatever the file declares."""
+    ids = vocabulary_of({"model": spec["model"]})
+    free = len(spec["model"]["vocab"])
+    for token in spec.get("added_tokens", []):
+        free = max(free, ids.setdefault(token["content"], free) + 1)
+    return [token | {"id": ids[token["content"]]} for token in spec.get("added_tokens", [])]
 
 
 def _hide(spec: dict[str, Any], special: Collection[str], salt: str) -> dict[str, Any]:
@@ -64,10 +75,16 @@ def _hide(spec: dict[str, Any], special: Collection[str], salt: str) -> dict[str
 
 
 class HuggingFaceTokenizer(LibraryTokenizer):
-    """`eod` and `bos` are tokens or ids; without `eod`, a sole special token serves."""
+    """`eod` and `bos` are tokens or ids; without `eod`, `eos` or a sole special token serves."""
 
     def __init__(
-        self, content: bytes, name: str, eod: str | int | None = None, bos: str | int | None = None
+        self,
+        content: bytes,
+        name: str,
+        eod: str | int | None = None,
+        bos: str | int | None = None,
+        *,
+        eos: str | None = None,
     ) -> None:
         self._name = name
         try:
@@ -81,6 +98,10 @@ class HuggingFaceTokenizer(LibraryTokenizer):
                 f"{name} is not a tokenizer.json ({type(error).__name__}: {error}); name the "
                 "file of that name that the tokenizers library saves"
             ) from None
+        if isinstance(eod, int):  # stored shards may hold an id that their file only declared
+            vocab_size = max(vocab_size, eod + 1)
+        elif eod is None:
+            eod = document_end(eos, vocabulary)
         super().__init__(
             "huggingface",
             {JSON_NAME: content},
@@ -88,6 +109,7 @@ class HuggingFaceTokenizer(LibraryTokenizer):
             eod_id=eod if isinstance(eod, int) else separator_id(eod, vocabulary, special, name),
             bos_id=vocabulary.get(bos) if isinstance(bos, str) else bos,
         )
+        self._separator = next((t for t, n in vocabulary.items() if n == self.info.eod_id), "")
         self._special = {
             token["content"]: token["id"]
             for token in added
@@ -128,6 +150,9 @@ class HuggingFaceTokenizer(LibraryTokenizer):
 
     def decode(self, ids: Ids) -> str:
         return str(self._library.tokenizer.decode(np.asarray(ids, np.int64).tolist()))
+
+    def separator(self) -> str:
+        return self._separator
 
     def token_bytes(self) -> np.ndarray:
         spec = json.loads(self.files[JSON_NAME])

@@ -13,15 +13,18 @@ from lmprep.progress import note
 from lmprep.storage.files import StrPath, hash_json
 from lmprep.storage.output_folder import open_output
 from lmprep.tokenize.base import Tokenizer
-from lmprep.tokenize.info import MODEL_NAME
+from lmprep.tokenize.byte_bpe import learn_byte_bpe
+from lmprep.tokenize.info import JSON_NAME, MODEL_NAME
 from lmprep.tokenize.manifest import ModelType, SourceReport, TokenizerManifest, TokenizerSettings
 from lmprep.tokenize.sampling import draw_sample
 from lmprep.tokenize.sentencepiece_model import SentencePieceTokenizer
+from lmprep.tokenize.tokenizer_json import HuggingFaceTokenizer
 from lmprep.tokenize.vocabulary import BUILT_IN, default_vocab_size, learn_model, reserved_ids
 from lmprep.units import format_bytes, parse_bytes, parse_count
 
 # To stay under 4 GB. On text without spaces, such as Chinese, BPE needs 80 bytes for each byte.
-_DEFAULT_SAMPLE_BYTES = {"bpe": 36_000_000, "unigram": 100_000_000}
+# Unigram is limited by its time.
+_DEFAULT_SAMPLE_BYTES = {"bpe": 36_000_000, "unigram": 50_000_000, "byte-bpe": 36_000_000}
 _MAX_SAMPLE_BYTES = 2_000_000_000  # the unigram trainer counts characters in 32 bits
 _MAX_VOCAB_SIZE = 1_000_000
 _MEASURED_BYTES = 2_000_000  # of each source, for its bytes per token
@@ -49,9 +52,10 @@ def train_tokenizer(
     special: Sequence[str] = (),
     replace: bool = False,
 ) -> TrainedTokenizer:
-    """Train a lossless SentencePiece tokenizer on a sample of `corpus`'s training text.
+    """Train a lossless tokenizer on a sample of `corpus`'s training text.
 
-    Writes `out/tokenizer.model`, with pad 0, BOS 1, EOS 2, unk 3 and then the `special` tokens.
+    Writes `out/tokenizer.model`, or for "byte-bpe" `out/tokenizer.json`. The first ids are
+    pad 0, BOS 1, EOS 2, unk 3 and then the `special` tokens.
     `vocab_size` defaults to a size that suits the sample, and `sample_bytes` to what fits in 4 GB
     of memory. A finished tokenizer of the same corpus and settings is kept; another is overwritten
     only with `replace`.
@@ -66,7 +70,7 @@ def train_tokenizer(
     identity = hash_json([[part.source, part.file.hash] for part in parts])
     with open_output(out, "tokenize", TokenizerManifest) as output:
         if output.is_new:
-            output.check_free({MODEL_NAME})  # rather than after the training
+            output.check_free({JSON_NAME if model_type == "byte-bpe" else MODEL_NAME})
         manifest = output.previous
         if manifest and not replace:
             output.refuse_to_replace(_differences(manifest, settings, identity))
@@ -155,8 +159,13 @@ def _train(
     total = sum(sizes.values())
     size = settings.vocab_size or default_vocab_size(total, settings.special)
     note(f"Learning up to {size:,} {settings.model_type} pieces from {format_bytes(total)} of text")
-    model = learn_model([text for own in sample.values() for text in own], size, settings)
-    tokenizer = SentencePieceTokenizer(model, MODEL_NAME)
+    passages = [text for own in sample.values() for text in own]
+    tokenizer: Tokenizer
+    if settings.model_type == "byte-bpe":
+        content = learn_byte_bpe(passages, size, settings)
+        tokenizer = HuggingFaceTokenizer(content, JSON_NAME, "</s>", "<s>")
+    else:
+        tokenizer = SentencePieceTokenizer(learn_model(passages, size, settings), MODEL_NAME)
     return tokenizer, {
         name: SourceReport(
             sample_bytes=sizes[name],

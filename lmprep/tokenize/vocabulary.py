@@ -71,16 +71,18 @@ def _run_trainer(
     passages: Sequence[str], alphabet: str, size: int, settings: TokenizerSettings
 ) -> bytes:
     model = io.BytesIO()
+    # BPE ignores this, but it is part of the file's bytes.
+    pruning: dict[str, Any] = {"seed_sentencepiece_size": max(10 * size, 100_000)}
+    if settings.model_type == "unigram":  # fewer rounds are quicker, and compress no worse
+        pruning = {"seed_sentencepiece_size": max(4 * size, 100_000), "shrinking_factor": 0.5}
     try:
         SentencePieceTrainer.train(
             sentence_iterator=_sentences(passages, alphabet),
             model_writer=model,
             model_type=settings.model_type,
             vocab_size=size,
-            # Unigram prunes a quarter of its candidates in each round; by default, from a million.
-            seed_sentencepiece_size=max(10 * size, 100_000),
             control_symbols=settings.special,
-            **_OPTIONS,
+            **_OPTIONS | pruning,
         )
     except (RuntimeError, ValueError) as error:
         raise LmprepError(
@@ -100,9 +102,13 @@ def learn_model(passages: Sequence[str], size: int, settings: TokenizerSettings)
         found = SentencePieceProcessor(model_proto=model).vocab_size()
         if found == size:
             return model
-    if settings.vocab_size is not None:
+    check_filled(size, found, settings)
+    return model
+
+
+def check_filled(size: int, found: int, settings: TokenizerSettings) -> None:
+    if found != size and settings.vocab_size is not None:
         raise LmprepError(
             f"--vocab-size {size} is more than this sample can fill: the largest possible size "
             f"is {found}. Ask for that or less, leave the flag out, or bring more text"
         )
-    return model

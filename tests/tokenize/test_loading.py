@@ -135,7 +135,7 @@ def test_eod_of_a_model_is_the_flag_then_eos_then_a_sole_special_token(tmp_path)
     ("name", "content", "message"),
     [
         ("empty.model", b"", "not a SentencePiece model"),
-        ("text.model", b"IQ== 0\nIg== 1\n", "not a SentencePiece model"),
+        ("text.model", b"IQ== 0\nIg== 1\n", "not a whole tiktoken rank file"),
         ("cut.model", stock_model()[:999], "not a SentencePiece model"),
         ("cut.json", b'{"model": {', "not a tokenizer.json"),
         ("vocab.json", b'{"a": 0}', "not a tokenizer.json"),

@@ -51,6 +51,7 @@ def import_tokens(
     vocab_size: int | None = None,
     tokenizer: StrPath | None = None,
     eod: str | None = None,
+    split_rule: str | None = None,
     eod_id: int | None = None,
     column: str | None = None,
     ignore_masks: bool = False,
@@ -63,6 +64,8 @@ def import_tokens(
     holds, set `replace`.
     """
     _check_options(name, split, dtype, tokenizer, eod)
+    if tokenizer is None and split_rule is not None:
+        raise LmprepError("--split-rule is that of --tokenizer; give both, or neither")
     if "://" in str(path):
         raise LmprepError("`import` reads local or mounted files, not URLs; download them first")
     if Path(path).resolve() == Path(out).resolve():
@@ -76,7 +79,9 @@ def import_tokens(
     if eod_id is not None and all(file.bounds for file in files):
         raise LmprepError(f"{path} already marks its documents; leave out --eod-id")
 
-    encoder = load_tokenizer(tokenizer, eod=eod) if tokenizer is not None else None
+    encoder = (
+        load_tokenizer(tokenizer, eod=eod, split_rule=split_rule) if tokenizer is not None else None
+    )
     if exported and not vocab_size:
         encoder = _exported_tokenizer(Path(path), exported, encoder)
         vocab_size = None if tokenizer else exported.vocab_size

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from lmprep.errors import LmprepError, suggest
 from lmprep.prep.corpus import CorpusManifest, Part
+from lmprep.progress import note
 from lmprep.shards.formats.pt import DEFAULT_SEQ_LEN, MAX_PT_TOKENS, pt_claims
 from lmprep.shards.manifest import (
     DEFAULT_SHARD_TOKENS,
@@ -61,6 +62,7 @@ def shard(
     shard_tokens: int | str = DEFAULT_SHARD_TOKENS,
     bos: bool = False,
     eod: str | None = None,
+    split_rule: str | None = None,
     allow_lossy: bool = False,
     replace: bool = False,
     prune: bool = False,
@@ -77,7 +79,9 @@ def shard(
     source = _open_corpus(Path(corpus))
     if tokenizer is None and eod is not None:
         raise LmprepError("--eod names a token of --tokenizer; give both, or neither")
-    given = None if tokenizer is None else load_tokenizer(tokenizer, eod=eod)
+    if tokenizer is None and split_rule is not None:
+        raise LmprepError("--split-rule is that of --tokenizer; give both, or neither")
+    given = None if tokenizer is None else load_tokenizer(tokenizer, eod=eod, split_rule=split_rule)
     if given and bos and given.info.bos_id is None:
         raise LmprepError(f"{tokenizer} has no beginning-of-text token; leave out --bos")
 
@@ -86,6 +90,7 @@ def shard(
         task_runner(workers, engine, threads=True) as runner,
     ):
         encoder = given or _carried_tokenizer(output)
+        note(f"Each document ends with {encoder.separator()!r}, id {encoder.info.eod_id}")
         folders = Path(corpus).resolve(), output.folder, output.work
         job = Job(*folders, encoder.info, bos, settings["shard_tokens"])
         tasks = _plan(job, source.parts, settings, output.previous)

@@ -5,6 +5,8 @@ from typing import Any
 
 import click
 
+from lmprep.tokenize.split_rules import SPLIT_RULES
+
 PATH = click.Path(path_type=Path)
 
 
@@ -15,6 +17,11 @@ def choice_option(flag: str, choices: list[str], help: str | None = None) -> Any
     )
 
 
+split_rule_option = click.option(
+    "--split-rule",
+    type=click.Choice(list(SPLIT_RULES)),
+    help="For a tiktoken rank file or vocab.json.  [default: known for published files]",
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 workers_option = click.option(
     "--workers", type=click.IntRange(min=1), help="Tasks at once.  [default: the usable cores]"

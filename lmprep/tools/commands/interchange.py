@@ -7,7 +7,13 @@ from typing import Any
 import click
 
 import lmprep
-from lmprep.tools.commands.flags import PATH, json_option, replace_option, shards_option
+from lmprep.tools.commands.flags import (
+    PATH,
+    json_option,
+    replace_option,
+    shards_option,
+    split_rule_option,
+)
 from lmprep.tools.commands.printing import print_json, print_next, print_table
 from lmprep.tools.commands.shard import print_sources
 
@@ -26,6 +32,7 @@ _MODEL_FORMATS = ("safetensors", "hf")
 @click.option("--vocab-size", type=int, help="Every id must be below this.")
 @click.option("--tokenizer", metavar="T", help="As for `shard`; needed to turn ids into text.")
 @click.option("--eod", metavar="TOKEN", help="The tokenizer's end-of-document token.")
+@split_rule_option
 @click.option("--eod-id", type=int, help="For files without an index: documents end after this id.")
 @click.option("--column", metavar="C", help="The Parquet column that holds the lists of ids.")
 @click.option(

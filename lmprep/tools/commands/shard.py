@@ -16,6 +16,7 @@ from lmprep.tools.commands.flags import (
     json_option,
     prune_option,
     replace_option,
+    split_rule_option,
     workers_option,
 )
 from lmprep.tools.commands.printing import print_json, print_next, print_table
@@ -47,7 +48,8 @@ def print_sources(result: ShardsSummary) -> None:
     "--tokenizer",
     metavar="T",
     help="A folder from `tokenize`, a SentencePiece .model, a tokenizer.json, "
-    "a Hugging Face Hub name, or `bytes`.  [default: that of the shards in --out]",
+    "a tiktoken or Tekken file, a Hugging Face Hub name, or `bytes`.  "
+    "[default: that of the shards in --out]",
 )
 @click.option("-o", "--out", required=True, type=PATH, help="The shards folder.")
 @choice_option("--format", ["bin", "pt"], "Megatron .bin/.idx pairs, or 2-D tensors.")
@@ -63,6 +65,7 @@ def print_sources(result: ShardsSummary) -> None:
 )
 @click.option("--bos", is_flag=True, help="Start each document with the BOS token.")
 @click.option("--eod", metavar="TOKEN", help="The token that ends a document.  [default: the EOS]")
+@split_rule_option
 @allow_lossy_option
 @replace_option
 @prune_option

@@ -14,7 +14,7 @@ from lmprep.tools.commands.printing import print_json, print_next, print_table
 @click.argument("corpus", type=PATH)
 @click.option("-o", "--out", type=PATH, required=True, help="The tokenizer folder to write.")
 @click.option("--vocab-size", metavar="N", help="Pieces in all.  [default: sized to the sample]")
-@choice_option("--model-type", ["bpe", "unigram"])
+@choice_option("--model-type", ["bpe", "unigram", "byte-bpe"])
 @click.option(
     "--sample-bytes",
     metavar="SIZE",
@@ -26,7 +26,7 @@ from lmprep.tools.commands.printing import print_json, print_next, print_table
 @replace_option
 @json_option
 def tokenize_command(corpus: Path, out: Path, as_json: bool, **options: Any) -> None:
-    """Train a lossless SentencePiece tokenizer on a corpus.
+    """Train a lossless tokenizer on a corpus.
 
     \b
     Example:

@@ -1,0 +1,66 @@
+"""The special tokens that the files beside a tokenizer name, read as transformers reads them."""
+
+import json
+from collections.abc import Container
+from pathlib import Path
+from typing import Any
+
+from lmprep.errors import LmprepError
+from lmprep.tokenize.info import CONFIG_NAME
+
+_MAP_NAME, _ADDED_NAME = "special_tokens_map.json", "added_tokens.json"
+SETTINGS_NAMES = (CONFIG_NAME, _MAP_NAME, _ADDED_NAME)
+
+# A chat model's EOS ends a turn. Its base model was trained with the other token.
+_DOCUMENT_ENDS = {
+    "<|im_end|>": "<|endoftext|>",
+    "<|end|>": "<|endoftext|>",
+    "<|return|>": "<|endoftext|>",
+    "<|eot_id|>": "<|end_of_text|>",
+    "<|eot|>": "<|end_of_text|>",
+    "<end_of_turn>": "<eos>",
+}
+
+
+def document_end(eos: str | None, vocabulary: Container[str]) -> str | None:
+    base = _DOCUMENT_ENDS.get(eos or "")
+    return base if base and base in vocabulary else eos
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return {**json.loads(path.read_bytes())} if path.is_file() else {}
+    except (ValueError, TypeError) as error:
+        raise LmprepError(f"cannot read {path} ({error}); correct or remove it") from None
+
+
+def _content(token: Any) -> str | None:
+    content = token.get("content") if isinstance(token, dict) else token
+    return content if isinstance(content, str) else None
+
+
+class FolderSettings:
+    """`tokenizer_config.json`, and the two files that older repositories have beside it."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        config, older = _read(folder / CONFIG_NAME), _read(folder / _MAP_NAME)
+        self.values = older | config if "added_tokens_decoder" in config else config | older
+        self.eos = _content(self.values.get("eos_token"))
+        self.bos = _content(self.values.get("bos_token"))
+
+    def special(self) -> list[str]:
+        tokens = [value for key, value in self.values.items() if key.endswith("_token")]
+        for key in ("additional_special_tokens", "extra_special_tokens"):
+            tokens += self.values.get(key) or []
+        return list(filter(None, map(_content, tokens)))
+
+    def added(self) -> list[dict[str, Any]]:
+        """The added tokens, each with at least its `id` and `content`."""
+        if "added_tokens_decoder" in self.values:
+            return [t | {"id": int(n)} for n, t in self.values["added_tokens_decoder"].items()]
+        special = self.special()
+        return [
+            {"id": n, "content": t, "special": t in special, "normalized": t not in special}
+            for t, n in _read(self._folder / _ADDED_NAME).items()
+        ]
