@@ -1,7 +1,7 @@
 """What `plan` knows of a model family, without torch."""
 
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypedDict
 
 from pydantic import Field
 
@@ -10,6 +10,23 @@ from lmprep.storage.records import Record
 RecipeTables = dict[str, dict[str, Any]]
 
 BASE_WIDTH = 128  # default rates are given at this width, and fall as a power of the real one
+
+
+class ModelSize(TypedDict):
+    """None for a user's own model, until it is built."""
+
+    parameters: int | None
+    non_embedding_parameters: int | None  # without the embedding and the head
+    flops: int | None
+
+
+def model_size(parameters: int, embedding: int, head: int, tokens: int) -> ModelSize:
+    """A token costs 6 operations for each weight that it is multiplied by, forward and back."""
+    return {
+        "parameters": parameters,
+        "non_embedding_parameters": parameters - embedding - head,
+        "flops": 6 * (parameters - embedding) * tokens,
+    }
 
 
 class ModelSettings(Record):
@@ -63,6 +80,15 @@ class ModelSettings(Record):
     def parameter_count(self, vocab_size: int) -> int | None:
         """By formula; None for a user's own model."""
         return None
+
+    def vocabulary_weights(self, vocab_size: int) -> tuple[int, int]:
+        """The size of the embedding, or 0 if the head is tied to it; and the size of the head."""
+        raise NotImplementedError
+
+    def size(self, vocab_size: int, tokens: int) -> ModelSize:
+        if (parameters := self.parameter_count(vocab_size)) is None:
+            return {"parameters": None, "non_embedding_parameters": None, "flops": None}
+        return model_size(parameters, *self.vocabulary_weights(vocab_size), tokens)
 
 
 def rotary_head_faults(width: int, heads: int) -> list[str]:

@@ -1,9 +1,9 @@
 """What other stages record about a tokenizer. Reading it loads no tokenizer library."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from lmprep.storage.manifests import FileRecord
-from lmprep.storage.records import Record
+from lmprep.storage.records import Record, added
 
 MODEL_NAME = "tokenizer.model"
 JSON_NAME = "tokenizer.json"
@@ -19,3 +19,4 @@ class TokenizerInfo(Record):
     eod_id: int
     bos_id: int | None
     files: list[FileRecord]  # relative to the folder that the tokenizer is saved in
+    config: dict[str, Any] = added({})  # see transformers_config.py; it changes no id

@@ -6,60 +6,96 @@ from pathlib import Path
 from typing import Any
 
 from lmprep.errors import LmprepError
-from lmprep.progress import warn
 from lmprep.storage.files import write_atomic
 from lmprep.tokenize.base import Tokenizer
 from lmprep.tokenize.info import CONFIG_NAME, JSON_NAME
 from lmprep.tokenize.rewriting import SPACE_MARK
 from lmprep.tokenize.sentencepiece_model import SentencePieceTokenizer
 from lmprep.tokenize.sentencepiece_pieces import is_lossless
+from lmprep.tokenize.to_sentencepiece import BYTES_EOD
 from lmprep.tokenize.tokenizer_json import plain_spec, vocabulary_of
+from lmprep.tokenize.tokenizers_library import Library
+from lmprep.tokenize.transformers_config import TOKEN_KEYS
 
 Spec = dict[str, Any]
 
-_BYTES_EOD = "<|endoftext|>"
 _BYTE_DECODERS = [{"type": "ByteFallback"}, {"type": "Fuse"}]
 _OUT_OF_REACH = -1e6  # a unigram score at which a piece never beats its own spelling
+_TRIAL_TEXTS = ("The fox, 12 years old.", " if x:\n\ty  =  1\n\n", "naïve ｆｏｘ 猫 ж 🙂")
 
 
-def save_for_transformers(tokenizer: Tokenizer, folder: Path, *, bos: bool = False) -> None:
-    """Write `tokenizer.json` and `tokenizer_config.json`. With `bos`, every text gets a BOS."""
-    info = tokenizer.info
-    if isinstance(tokenizer, SentencePieceTokenizer):
-        spec = _from_sentencepiece(tokenizer.model)
-    elif info.kind == "bytes":
-        vocab = {f"<0x{byte:02X}>": byte for byte in range(256)} | {_BYTES_EOD: info.eod_id}
-        model = {"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": True}
-        spec = _spec(model, {_BYTES_EOD: True}, [], _BYTE_DECODERS)
-    else:
-        spec = plain_spec(json.loads(tokenizer.files[JSON_NAME]))
-    tokens = {number: token for token, number in vocabulary_of(spec).items()}
-    config = {
+def save_for_transformers(
+    tokenizer: Tokenizer, folder: Path, *, bos: bool, seq_len: int
+) -> int | None:
+    """Write `tokenizer.json` and `tokenizer_config.json`, and give the id for padding, if any.
+
+    With `bos`, every text gets a BOS.
+    """
+    info, spec = tokenizer.info, _to_spec(tokenizer)
+    tokens: dict[int | None, str] = {number: token for token, number in vocabulary_of(spec).items()}
+    added = {token["content"] for token in spec.get("added_tokens", [])}
+    unknown = tokens.get(spec["model"].get("unk_id"), spec["model"].get("unk_token"))
+    own = {"unk_token": unknown, "bos_token": tokens.get(info.bos_id)}
+    # transformers would make any other token special, or give it an id that the model lacks.
+    config = {k: v for k, v in (own | info.config).items() if k not in TOKEN_KEYS or v in added}
+    if bos and info.bos_id is not None:
+        config["bos_token"] = tokens[info.bos_id]
+        spec["post_processor"] = _prepending(tokens[info.bos_id], info.bos_id)
+    config |= {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "eos_token": tokens[info.eod_id],
-        "split_special_tokens": True,  # as in the shards, text that spells one is ordinary text
+        "add_bos_token": bos,
+        "add_eos_token": False,
+        # A separator that is an ordinary piece, such as a line end, must still join its neighbours.
+        "split_special_tokens": tokens[info.eod_id] not in added,
+        "model_max_length": seq_len,
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],
     }
-    if info.bos_id is not None:
-        config["bos_token"] = tokens[info.bos_id]
-        if bos:
-            spec["post_processor"] = _prepending(tokens[info.bos_id], info.bos_id)
     write_atomic(folder / JSON_NAME, json.dumps(spec, ensure_ascii=False))
     write_atomic(folder / CONFIG_NAME, json.dumps(config, indent=2) + "\n")
+    return vocabulary_of(spec).get(config.get("pad_token") or "")
 
 
-def _spec(
-    model: Spec, added: dict[str, bool], normalizers: list[Spec], decoders: list[Spec]
-) -> Spec:
-    """`added` says of each token matched before the model whether it is special."""
+def _to_spec(tokenizer: Tokenizer) -> Spec:
+    if isinstance(tokenizer, SentencePieceTokenizer):
+        spec = _from_sentencepiece(tokenizer.model)
+        _check_ids(spec, tokenizer)
+        return spec
+    if tokenizer.info.kind == "bytes":
+        vocab = {f"<0x{byte:02X}>": byte for byte in range(256)} | {BYTES_EOD: 256}
+        model = {"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": True}
+        return _spec(model, [BYTES_EOD], [], _BYTE_DECODERS)
+    return plain_spec(json.loads(tokenizer.files[JSON_NAME]))
+
+
+def _check_ids(spec: Spec, tokenizer: SentencePieceTokenizer) -> None:
+    """For a unigram model only their count, since each library breaks ties in its own way."""
+    theirs, unigram = Library(spec), spec["model"]["type"] == "Unigram"
+    symbols = "a".join(_user_symbols(tokenizer.model)[:100])
+    for text in (*_TRIAL_TEXTS, f"a{symbols} a"):
+        ids, wanted = theirs.encode([text])[0].tolist(), tokenizer.encode(text)
+        if len(ids) != len(wanted) if unigram else ids != wanted:
+            raise LmprepError(
+                "transformers has no equivalent of this SentencePiece model: it would give "
+                f"{text!r} other ids than training did; use --format safetensors"
+            )
+
+
+def _user_symbols(proto: Any) -> list[str]:
+    """Longest first, as SentencePiece matches them."""
+    pieces = (p.piece.replace(SPACE_MARK, " ") for p in proto.pieces if p.type == p.USER_DEFINED)
+    return sorted(pieces, key=len, reverse=True)
+
+
+def _spec(model: Spec, special: list[str], normalizers: list[Spec], decoders: list[Spec]) -> Spec:
     ids = vocabulary_of({"model": model})
     flags = {"single_word": False, "lstrip": False, "rstrip": False}
     return {
         "version": "1.0",
         "added_tokens": [
-            {"id": ids[token], "content": token, "special": special, "normalized": False} | flags
-            for token, special in added.items()
+            {"id": ids[token], "content": token, "special": True, "normalized": False} | flags
+            for token in special
         ],
         "normalizer": {"type": "Sequence", "normalizers": normalizers} if normalizers else None,
         "pre_tokenizer": None,
@@ -93,6 +129,7 @@ def _from_sentencepiece(proto: Any) -> Spec:
     pieces = [(p.piece.replace(SPACE_MARK, " "), p.score, p.type) for p in proto.pieces]
     normal = {text: score for text, score, kind in pieces if kind == kinds.NORMAL}
     unknown = next((n for n, piece in enumerate(pieces) if piece[2] == kinds.UNKNOWN), None)
+    symbols = _user_symbols(proto)
     model: Spec = {"byte_fallback": trainer.byte_fallback}
     if trainer.model_type == trainer.BPE:
         model |= {
@@ -101,31 +138,24 @@ def _from_sentencepiece(proto: Any) -> Spec:
             "merges": _merges(normal),
             "unk_token": None if unknown is None else pieces[unknown][0],
             "fuse_unk": True,
+            "ignore_merges": bool(symbols),  # no merge makes a user's symbol
         }
     else:
-        vocab = [[text, normal.get(text, _OUT_OF_REACH)] for text, _, _ in pieces]
+        scores = normal | dict.fromkeys(symbols, 0.0)
+        vocab = [[text, scores.get(text, _OUT_OF_REACH)] for text, _, _ in pieces]
         model |= {"type": "Unigram", "vocab": vocab, "unk_id": unknown}
-    added = {
-        text: kind != kinds.USER_DEFINED
-        for text, _, kind in pieces
-        if kind in (kinds.CONTROL, kinds.UNKNOWN, kinds.USER_DEFINED)
-    }
+    special = [text for text, _, kind in pieces if kind in (kinds.CONTROL, kinds.UNKNOWN)]
     decoders: list[Spec] = list(_BYTE_DECODERS)
     if proto.normalizer_spec.add_dummy_prefix:
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
-    spec = _spec(model, added, _normalizers(proto), decoders)
+    lacking: list[str] = []
     if trainer.model_type == trainer.UNIGRAM:
-        spec["pre_tokenizer"] = _isolating({text for text, _, _ in pieces} - normal.keys(), normal)
-        warn(
-            "transformers breaks ties between equally likely unigram segmentations in its own way, "
-            'so runs such as "---" may be split in another order than in training'
-        )
-    if not is_lossless(proto) or not all(added.values()):
-        warn(
-            "transformers only approximates SentencePiece's normalisation and user-defined "
-            "symbols, so unusual text may get other ids than in training"
-        )
-    return spec
+        # A character that only reserved pieces have scores lower than any piece, so `<0x41>` would
+        # otherwise beat its own spelling.
+        reserved = {text for text, _, _ in pieces} - normal.keys() - set(symbols)
+        lacking = sorted(set("".join(reserved)) - set("".join(normal)))
+    spec = _spec(model, special, _normalizers(proto), decoders)
+    return spec | {"pre_tokenizer": _isolating([*symbols, *lacking])}
 
 
 def _merges(scores: dict[str, float]) -> list[tuple[str, str]]:
@@ -138,15 +168,11 @@ def _merges(scores: dict[str, float]) -> list[tuple[str, str]]:
     ]
 
 
-def _isolating(reserved: set[str], normal: dict[str, float]) -> Spec | None:
-    """Split at the characters of reserved pieces that no other piece has.
-
-    Such a character scores lower than any piece, so `<s>` would otherwise beat its own spelling.
-    """
-    lacking = sorted(set("".join(reserved)) - set("".join(normal)))
-    pattern = {"Regex": "[" + "".join(f"\\x{{{ord(c):x}}}" for c in lacking) + "]"}
+def _isolating(texts: list[str]) -> Spec | None:
+    """Split before and after each of these. Added tokens would each get a dummy space behind."""
+    pattern = {"Regex": "|".join("".join(f"\\x{{{ord(c):x}}}" for c in text) for text in texts)}
     split = {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
-    return split if lacking else None
+    return split if texts else None
 
 
 def _normalizers(proto: Any) -> list[Spec]:

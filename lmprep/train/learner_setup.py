@@ -1,5 +1,6 @@
 """Builds the model and its optimizers for a starting point, and says what they are."""
 
+from collections import Counter
 from collections.abc import Callable
 
 import torch
@@ -7,6 +8,7 @@ import torch
 from lmprep.curriculum.accounting.run_folder import CheckpointManifest
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.curriculum.recipe.training_settings import OptimizerSettings
+from lmprep.models.base import LanguageModel
 from lmprep.progress import note, warn
 from lmprep.train import checkpoints
 from lmprep.train.devices.parallel import Parallel
@@ -19,6 +21,14 @@ from lmprep.units import format_bytes, format_count
 
 def parameter_count(model: torch.nn.Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
+
+
+def vocabulary_weights(model: LanguageModel) -> tuple[int, int]:
+    """As `ModelSettings.vocabulary_weights`, but counted, so it serves a user's own model too."""
+    roles, sizes = model.roles(), Counter[str]()
+    for name, parameter in model.named_parameters():
+        sizes[roles[name]] += parameter.numel()
+    return (sizes["embedding"], sizes["head"]) if sizes["head"] else (0, sizes["embedding"])
 
 
 def _optimizer_settings(start: StartingPoint, parallel: Parallel) -> OptimizerSettings:

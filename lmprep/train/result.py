@@ -1,16 +1,17 @@
 """What `train` returns, read back from the run folder."""
 
 from pathlib import Path
-from typing import TypedDict
 
 from lmprep.curriculum.accounting.ledger import Ledger, ledger_at
-from lmprep.curriculum.accounting.run_folder import HeldOutScores, StoredRun, checkpoint_path
+from lmprep.curriculum.accounting.run_folder import StoredRun, checkpoint_path
+from lmprep.curriculum.accounting.scores import HeldOutScores, SourceScore, overall_score
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.errors import LmprepError
+from lmprep.models.settings import ModelSize, model_size
 from lmprep.progress import warn
 
 
-class TrainResult(TypedDict):
+class TrainResult(ModelSize):
     steps: int
     total_steps: int
     tokens: int
@@ -21,7 +22,20 @@ class TrainResult(TypedDict):
     eval_before: HeldOutScores
     eval_after: HeldOutScores
     eval_after_step: int | None
+    overall: SourceScore | None  # of `eval_after`
     ledger: Ledger
+
+
+def size_of(run: StoredRun) -> ModelSize:
+    """A user's own model has no formula, so the trainer counted its weights at the start."""
+    curriculum, tokens = run.curriculum, run.progress.tokens
+    events = [] if run.log_faults() else run.events()
+    start = next((event for event in events if event.get("event") == "start"), {})
+    if "vocabulary_weights" in start:
+        embedding, head = start["vocabulary_weights"]
+        return model_size(start["parameters"], embedding, head, tokens)
+    size = curriculum.recipe.model.size(curriculum.vocab_size, tokens)
+    return {**size, "parameters": start.get("parameters", size["parameters"])}
 
 
 def read_result(
@@ -52,5 +66,7 @@ def read_result(
         "eval_before": held_out[min(held_out)] if held_out else {},
         "eval_after": after,
         "eval_after_step": last,
+        "overall": overall_score(after),
+        **size_of(run),
         "ledger": ledger_at(curriculum, step, progress.skipped),
     }

@@ -9,12 +9,8 @@ from typing import Any
 import torch
 
 import lmprep
-from lmprep.curriculum.accounting.run_folder import (
-    CheckpointManifest,
-    HeldOutScores,
-    Progress,
-    checkpoint_step,
-)
+from lmprep.curriculum.accounting.run_folder import CheckpointManifest, Progress, checkpoint_step
+from lmprep.curriculum.accounting.scores import HeldOutScores
 from lmprep.curriculum.stream import Batch, BatchStream
 from lmprep.errors import LmprepError
 from lmprep.progress import note, warn
@@ -22,7 +18,7 @@ from lmprep.train import checkpoints
 from lmprep.train.evaluation.held_out_loss import evaluate_model
 from lmprep.train.guard import Apply, Guard, Rollback, Skip
 from lmprep.train.learner import Learner, Outcome, seed_torch
-from lmprep.train.learner_setup import device_name, parameter_count
+from lmprep.train.learner_setup import device_name, parameter_count, vocabulary_weights
 from lmprep.train.monitor.reporting import Reporter
 from lmprep.train.optim.schedules import scale_at, steps_before_decay
 from lmprep.train.run_writer import RunWriter, last_good_step
@@ -85,6 +81,7 @@ class Session:
             **self._machine(),
             optimizer=self.learner.optimizers.name,
             parameters=parameter_count(self.learner.model),
+            vocabulary_weights=vocabulary_weights(self.learner.model),
             **(details if start.checkpoint else {}),
             eval=held_out,
         )

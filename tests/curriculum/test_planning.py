@@ -15,6 +15,7 @@ from lmprep.curriculum.planning.quotas import fill
 from lmprep.curriculum.recipe.tables import RecipeError
 from lmprep.curriculum.stream import open_stream
 from lmprep.errors import LmprepError
+from lmprep.models.settings import ModelSize
 from lmprep.shards.interchange.importing import import_tokens
 from tests.curriculum.helpers import TRAIN, VAL, planned, write_recipe
 from tests.shards.helpers import byte_ids, made_up_shards, make_shards
@@ -45,7 +46,7 @@ def faults_of(call, *args, **keys):
 def test_the_smallest_recipe_draws_by_size(sized):
     ledger = sized({"b": 300, "a": 100}, train={"tokens": 8 * 40 + 7})
     assert (ledger["steps"], ledger["tokens"], drawn(ledger)) == (40, 320, [{"a": 10, "b": 30}])
-    assert list(ledger) == ["steps", "tokens", "sources", "phases"]
+    assert list(ledger) == ["steps", "tokens", *ModelSize.__annotations__, "sources", "phases"]
 
 
 def test_numbers_are_exact_decimals(sized):
@@ -260,8 +261,8 @@ def test_held_out_rows_come_from_the_split_or_else_the_tail(packing, small_shard
     for name, ids in (("a", byte_ids(VAL["a"])), ("é", tail[len(tail) * 3 // 4 :])):
         windows = (len(ids) - 1) // 8
         inputs, targets = held_out_rows(curriculum, name, 1000)
-        assert inputs.ravel().tolist() == ids[: 8 * windows].tolist()
-        assert targets.ravel().tolist() == ids[1 : 8 * windows + 1].tolist()
+        assert inputs[targets != -100].tolist() == ids[:-1].tolist()
+        assert targets[targets != -100].tolist() == ids[1:].tolist()
         chosen = [0, 1] if packing == "streams" else [0, windows // 2]
         assert (held_out_rows(curriculum, name, 2)[0] == inputs[chosen]).all()
     assert curriculum.plan.pin("a").tail_tokens == 0
@@ -280,7 +281,7 @@ def test_a_tail_of_documents_is_whole_ones_and_never_the_first(tmp_path):
     data = {"packing": "documents", "val_tail": 0.01, "crop": "start"}
     curriculum = planned(tmp_path, shards, data=data, train={"epochs": 1})
     assert [pin.windows for pin in curriculum.plan.pins] == [1, 1]
-    assert held_out_rows(curriculum, "two", 5)[0].tolist() == [list(b"a long l")]
+    assert held_out_rows(curriculum, "two", 5)[0].tolist() == [[*b"a long l"], [*b"ast one\0"]]
     assert len(held_out_rows(curriculum, "one", 5)[0]) == 0
 
 

@@ -20,6 +20,7 @@ from tests.shards.helpers import (
     random_texts,
     word_tokenizer,
 )
+from tests.tokenize.helpers import stock_model, write_byte_level
 
 TRAIN = {"<b>&_%": random_texts(30), "web_val": random_texts(20, 1)}
 VAL = {"web_val": random_texts(5, 2)}
@@ -77,7 +78,28 @@ def test_the_nanogpt_layout(shards, tmp_path):
     export_shards(shards, tmp_path, format="nanogpt")
     assert np.fromfile(tmp_path / "train.bin", "<u2").tolist() == FIRST + SECOND
     assert np.array_equal(np.fromfile(tmp_path / "val.bin", "<u2"), byte_ids(VAL["web_val"]))
-    assert pickle.loads((tmp_path / "meta.pkl").read_bytes()) == {"vocab_size": 257}
+    assert pickle.loads((tmp_path / "meta.pkl").read_bytes())["vocab_size"] == 257
+
+
+@pytest.mark.parametrize("kind", ["bytes", "json", "sentencepiece"])
+def test_meta_pkl_decodes_and_encodes_as_nanogpts_sampler_asks(tmp_path, kind):
+    (tmp_path / "sentencepiece").write_bytes(stock_model(add_dummy_prefix=True))
+    write_byte_level(tmp_path / "json", config={"eos_token": "</s>"})
+    tokenizer, text = "bytes" if kind == "bytes" else tmp_path / kind, "the other\n  banana?"
+    shards = make_shards(tmp_path / "s", {"a": [text]}, {"a": ["x"]}, tokenizer=tokenizer)
+    export_shards(shards, tmp_path / "out", format="nanogpt")
+    meta = pickle.loads((tmp_path / "out/meta.pkl").read_bytes())
+    assert list(meta["itos"]) == list(range(meta["vocab_size"]))
+    ids = np.fromfile(tmp_path / "out/train.bin", "<u2").tolist()
+    assert "".join(meta["itos"][id_] for id_ in ids).lstrip() == text + "<|endoftext|>"
+    assert Shards(shards).tokenizer().decode([meta["stoi"][c] for c in text]) == text
+
+
+def test_nanogpt_is_refused_without_held_out_text(tmp_path):
+    shards = make_shards(tmp_path / "s", {"a": ["text"]})
+    with pytest.raises(LmprepError, match=r"val\.bin.*--format memmap"):
+        export_shards(shards, tmp_path / "out", format="nanogpt")
+    assert not (tmp_path / "out").exists()
 
 
 def test_the_llmc_layout(shards, tmp_path):

@@ -5,7 +5,7 @@ from html import escape
 
 from markdown_it import MarkdownIt
 
-from lmprep.tools.tables import Table, latex
+from lmprep.tables import Table, latex
 from tests.tools.conftest import ODD_NAME
 
 

@@ -20,7 +20,7 @@ def test_one_plain_file_trains_and_a_rerun_keeps_everything(tmp_path, command):
     assert result["eval_after"]["input"]["loss"] < 0.7 * result["eval_before"]["input"]["loss"]
     assert result["ledger"] == lmprep.plan(out / "recipe.toml") == lmprep.audit(out / "run")
     before = folder_bytes(out)
-    assert "held-out loss" in command("run", text, "-o", out).stdout
+    assert "bits per byte" in command("run", text, "-o", out).stdout
     assert folder_bytes(out) == before
 
 

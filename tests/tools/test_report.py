@@ -53,8 +53,10 @@ def test_a_run(project, show, width):
         assert page.locator(f"svg #{mark} path").count() == 2  # once in each loss chart
     seen = ledger["sources"][ODD_NAME]
     assert rows(page, "Tokens after 28 steps")[ODD_NAME][0] == f"{seen['sampled_tokens']:,}"
-    loss = lmprep.evaluate(project / "run")["sources"]["plain"]["loss"]
-    assert float(rows(page, "Held-out results")["plain"][1]) == pytest.approx(loss, abs=1e-3)
+    loss = lmprep.evaluate(project / "run", windows=4)["sources"]["plain"]["loss"]
+    assert float(rows(page, "Held-out results at step 28")["plain"][1]) == pytest.approx(
+        loss, abs=1e-3
+    )
     assert len(rows(page, "Hashes")[ODD_NAME][0]) >= 16
 
 

@@ -5,11 +5,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lmprep.curriculum.accounting.run_folder import checkpoint_path
+import lmprep
 from lmprep.errors import LmprepError
 from lmprep.train.checkpoints import load_model
 from lmprep.train.evaluation.held_out_loss import evaluate
 from tests.shards.helpers import make_shards
+from tests.tokenize.helpers import made_up_text, stock_model
 from tests.train.helpers import run_python, train, write_recipe
 
 CPU, EOD = torch.device("cpu"), 256
@@ -46,49 +47,123 @@ def expected_scores(run, rows):
     text_bytes = sum(token != EOD for token in targets)
     loss = nats / len(targets)
     scores = {"loss": loss, "perplexity": math.exp(loss)}
-    return pytest.approx(scores | {"bits_per_byte": nats / math.log(2) / text_bytes}, rel=1e-5)
+    counts = {"tokens": len(targets), "bytes": text_bytes}
+    return scores | counts | {"bits_per_byte": nats / math.log(2) / text_bytes}
 
 
-def test_each_source_scores_as_in_a_plain_loop(run, command):
-    done = command("eval", run.folder, "--windows", 100, "--json")
+def assert_scores(scores, run, rows, **counts):
+    expected = expected_scores(run, rows) | counts
+    assert {key: scores[key] for key in expected} == pytest.approx(expected, rel=1e-5)
+
+
+def held_out_ids(source):
+    return [token for text in VAL[source] for token in (*text.encode(), EOD)]
+
+
+def windows_of(ids, seq_len=16):
+    return [ids[start : start + seq_len + 1] for start in range(0, len(ids) - 1, seq_len)]
+
+
+def test_all_held_out_text_scores_as_in_a_plain_loop(run, command):
+    done = command("eval", run.folder, "--json")
     result = json.loads(done.stdout)
     assert result["step"] == 12
     assert list(result["sources"]) == ["en", "zh"]
     assert "bare" in done.stderr
+    assert "too few" in done.stderr
     for source, texts in VAL.items():
-        ids = [token for text in texts for token in (*text.encode(), EOD)]
-        rows = [ids[start : start + 17] for start in range(0, len(ids) - 16, 16)]
-        assert result["sources"][source] == expected_scores(run, rows)
-        assert (
-            f"{result['sources'][source]['loss']:.4f}"
-            in command("eval", run.folder, "--windows", 100).stdout
-        )
+        ids, documents = held_out_ids(source), len(texts)
+        counts = {"total_tokens": len(ids) - 1, "documents": documents}
+        assert_scores(result["sources"][source], run, windows_of(ids), **counts)
+    everything = [row for source in VAL for row in windows_of(held_out_ids(source))]
+    assert_scores(result["overall"], run, everything, documents=5, total_documents=5)
+    table = command("eval", run.folder).stdout
+    assert table.startswith(f"{result['overall']['bits_per_byte']:.4f} bits per byte")
+    assert f"all {result['overall']['tokens']}" in table
 
 
-def test_by_default_it_repeats_what_training_logged_for_any_checkpoint(run):
-    for step, scores in run.evaluations().items():
-        result = evaluate(checkpoint_path(run.folder, step))
-        for source, logged in scores.items():
+def test_a_sample_says_how_much_it_rests_on_and_weighs_sources_by_their_size(run, command):
+    result, ids = evaluate(run.folder, windows=1), held_out_ids("en")
+    counts = {"total_tokens": len(ids) - 1, "documents": 1, "total_documents": 3}
+    assert_scores(result["sources"]["en"], run, windows_of(ids)[:1], **counts)
+    sizes = {source: len(held_out_ids(source)) - 1 for source in VAL}
+    nats = sum(result["sources"][source]["loss"] * size for source, size in sizes.items())
+    assert result["overall"]["loss"] == pytest.approx(nats / sum(sizes.values()))
+    assert f"16 of {len(ids) - 1}" in command("eval", run.folder, "--windows", 1).stdout
+
+
+def test_the_recipes_windows_repeat_what_training_logged_but_the_default_is_all(shards, tmp_path):
+    run = train(write_recipe(tmp_path, shards, eval={"windows": 2}), tmp_path / "run")
+    for checkpoint in run.checkpoints()[0], run.checkpoint:
+        result = evaluate(checkpoint, windows=2)
+        for source, logged in run.evaluations()[result["step"]].items():
             assert result["sources"][source] == pytest.approx(logged)
+    assert evaluate(run.folder)["sources"]["en"]["tokens"] == len(held_out_ids("en")) - 1 > 32
 
 
-def test_padding_is_not_scored(shards, tmp_path):
-    recipe = write_recipe(
-        tmp_path, shards, data={"packing": "documents", "seq_len": 32, "crop": "start"}
-    )
-    run = train(recipe, tmp_path / "run")
-    rows = [[*text.encode(), EOD] for text in VAL["en"]]
-    assert evaluate(run.folder)["sources"]["en"] == expected_scores(run, rows)
+@pytest.mark.parametrize("seq_len", [8, 32])
+def test_documents_are_scored_to_their_ends_and_padding_is_not(shards, tmp_path, seq_len):
+    data = {"packing": "documents", "seq_len": seq_len, "crop": "start"}
+    run = train(write_recipe(tmp_path, shards, data=data), tmp_path / "run")
+    documents = [windows_of([*text.encode(), EOD], seq_len) for text in VAL["en"]]
+    rows = [row for document in documents for row in document]
+    total = sum(len(text) for text in VAL["en"])
+    assert_scores(evaluate(run.folder)["sources"]["en"], run, rows, total_tokens=total, documents=3)
+    starts = evaluate(run.folder, windows=2)["sources"]["en"]
+    assert_scores(starts, run, [document[0] for document in documents[:2]], documents=2)
 
 
 @pytest.mark.parametrize("text", ["x", "sixteen bytes ..", "猫 sat\r\non the mat, " * 5])
 def test_every_byte_of_an_outside_text_is_scored_once(run, tmp_path, text):
     (path := tmp_path / "book.txt").write_bytes(text.encode())
-    ids = [EOD, *text.encode()]
-    rows = [ids[start : start + 17] for start in range(0, len(ids) - 1, 16)]
-    assert evaluate(run.folder, text=path)["sources"] == {"book": expected_scores(run, rows)}
-    first = evaluate(run.folder, text=path, windows=1)["sources"]
-    assert first == {"book": expected_scores(run, rows[:1])}
+    rows, total = windows_of([EOD, *text.encode()]), len(text.encode())
+    assert_scores(evaluate(run.folder, text=path)["sources"]["book"], run, rows)
+    first = evaluate(run.folder, text=path, windows=1)["sources"]["book"]
+    assert_scores(first, run, rows[:1], total_tokens=total)
+
+
+def run_with_sentencepiece(folder, held_out, **options):
+    (folder / "pieces.model").write_bytes(stock_model(add_dummy_prefix=True, **options))
+    texts = {"a": ["the other banana"] * 200}
+    shards = make_shards(folder / "s", texts, {"a": held_out}, tokenizer=folder / "pieces.model")
+    return train(write_recipe(folder, shards, train={"steps": 1}), folder / "run")
+
+
+def test_the_space_that_a_tokenizer_adds_is_no_byte_of_the_text(tmp_path):
+    texts = [made_up_text(5, seed).strip() + "." for seed in range(20)]
+    run = run_with_sentencepiece(tmp_path, texts)
+    tokenizer = run.curriculum.tokenizer()
+    never_a_target = tokenizer.decode(tokenizer.encode(texts[0])[:1])
+    size = len("".join(texts).encode()) - len(never_a_target.encode())
+    assert evaluate(run.folder)["overall"]["bytes"] == size
+
+
+def test_a_normalising_tokenizer_gets_the_true_bytes_or_the_reason(tmp_path, command):
+    options = {"normalization_rule_name": "nmt_nfkc", "remove_extra_whitespaces": True}
+    run = run_with_sentencepiece(tmp_path, ["then the nana"], **options)
+    (path := tmp_path / "page.txt").write_text("the      other\n\n\nｂａｎａｎａ\n" * 8)
+    page = evaluate(run.folder, text=path)["overall"]
+    bits = page["loss"] * page["tokens"] / math.log(2)
+    assert page["bits_per_byte"] == pytest.approx(bits / path.stat().st_size)
+    for unknown in (evaluate(run.folder), evaluate(run.folder, text=path, windows=1)):
+        assert unknown["overall"]["bits_per_byte"] is None
+    assert "changes text" in command("eval", run.folder).stdout
+
+
+def test_plan_ledger_and_train_give_the_size_and_the_summary_leads_with_bits(run, command):
+    recipe, model = run.folder.parent / "recipe.toml", load_model(run.folder, CPU)[0]
+    result = json.loads(command("train", recipe, "-o", run.folder, "--json").stdout)
+    parameters, table = sum(p.numel() for p in model.parameters()), 257 * 32
+    size = {
+        "parameters": parameters,
+        "non_embedding_parameters": parameters - 2 * table,
+        "flops": 6 * (parameters - table) * 12 * 6 * 16,
+    }
+    assert size.items() <= result.items()
+    assert size.items() <= lmprep.plan(recipe).items()
+    assert lmprep.plan(recipe) == lmprep.ledger(run.folder)
+    summary = command("train", recipe, "-o", run.folder).stdout
+    assert summary.startswith(f"{result['overall']['bits_per_byte']:.4f} bits per byte")
 
 
 def test_two_ranks_print_once_what_one_rank_does(run):
@@ -100,11 +175,11 @@ def test_two_ranks_print_once_what_one_rank_does(run):
 def test_carried_state_scores_as_one_long_row(shards, tmp_path):
     data = {"packing": "streams", "stream_windows": 2}
     run = train(write_recipe(tmp_path, shards, data=data, model=TRIDENT), tmp_path / "run")
-    ids = [token for text in VAL["en"] for token in (*text.encode(), EOD)]
+    ids = held_out_ids("en")
     carried = evaluate(run.folder, carry_state=True)["sources"]["en"]
-    assert carried == expected_scores(run, [ids[:33], ids[32:49]])
+    assert_scores(carried, run, windows_of(ids, 32))
     afresh = evaluate(run.folder)["sources"]["en"]
-    assert afresh == expected_scores(run, [ids[:17], ids[16:33], ids[32:49]])
+    assert_scores(afresh, run, windows_of(ids))
     assert afresh["loss"] != pytest.approx(carried["loss"], rel=1e-4)
 
 

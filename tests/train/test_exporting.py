@@ -15,6 +15,7 @@ from lmprep.tokenize.training import train_tokenizer
 from lmprep.train.checkpoints import load_model
 from lmprep.train.evaluation.sampling import sample
 from lmprep.train.export.exporting import ExportManifest, export_model
+from tests.shards.helpers import folder_bytes
 from tests.train.helpers import ROOT, SMALL_GPT, tensors, tiny_shards, train, write_recipe
 
 CPU = torch.device("cpu")
@@ -89,6 +90,7 @@ def test_a_safetensors_export_is_enough_to_rebuild_any_family(shards, tmp_path, 
     run = train(recipe, tmp_path / "run")
     export_model(run.folder, tmp_path / "out", format="safetensors")
     config = json.loads((tmp_path / "out/config.json").read_text())
+    assert config.pop("bos_id") is None
     rebuilt = build_model(resolve_model(config.pop("model")), **config).eval()
     rebuilt.load_state_dict(load_file(tmp_path / "out/model.safetensors"))
     ids = torch.tensor([list(b"the cat sat")])
@@ -106,10 +108,17 @@ def test_the_export_records_its_step_results_and_hashes(run, tmp_path, command):
     assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
 
 
-def test_a_new_export_replaces_the_last_and_keeps_the_users_files(run, tmp_path):
+def test_a_new_export_replaces_the_last_when_asked_and_keeps_the_users_files(run, tmp_path):
     (tmp_path / "README.md").write_text("mine")
     assert export_model(run.checkpoints()[0], tmp_path, format="hf")["step"] == 0
-    files = export_model(run.folder, tmp_path, format="safetensors")["files"]
+    before = folder_bytes(tmp_path)
+    for format in ("hf", "safetensors"):
+        with pytest.raises(LmprepError, match="--replace"):
+            export_model(run.folder, tmp_path, format=format)
+    export_model(run.checkpoints()[0], tmp_path, format="hf")
+    assert folder_bytes(tmp_path) == before
+    files = export_model(run.folder, tmp_path, format="safetensors", replace=True)["files"]
+    assert (tmp_path / "README.md").read_text() == "mine"
     assert {p.name for p in tmp_path.glob("[!.]*")} == {*files, "README.md", "manifest.json"}
     torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), tensors(run))
 
@@ -121,7 +130,7 @@ def test_a_file_of_the_users_is_never_overwritten(run, tmp_path, exported_before
     (tmp_path / "config.json").write_text("mine")
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     with pytest.raises(LmprepError, match=r"config\.json is in the way"):
-        export_model(run.folder, tmp_path, format="hf")
+        export_model(run.folder, tmp_path, format="hf", replace=True)
     assert {path: path.read_bytes() for path in before} == before
 
 

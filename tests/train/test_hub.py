@@ -1,6 +1,7 @@
 """The real `huggingface_hub` client, against a stand-in for the Hub on the loopback address."""
 
 import base64
+import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -27,6 +28,8 @@ class Handler(BaseHTTPRequestHandler):
         elif self.path == "/api/models/me/tiny/preupload/main":
             plain = {"uploadMode": "regular", "shouldIgnore": False}
             self.answer(200, {"files": [file | plain for file in json.loads(body)["files"]]})
+        elif self.path == "/api/validate-yaml":
+            self.answer(200, {})
         elif self.path != "/api/models/me/tiny/commit/main":
             self.answer(404, {})
         elif server.failures:
@@ -38,6 +41,20 @@ class Handler(BaseHTTPRequestHandler):
                     server.files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
             oid = "0" * 40
             self.answer(200, {"commitUrl": f"{server.url}/me/tiny/commit/{oid}", "commitOid": oid})
+
+    def do_HEAD(self):
+        content = self.server.files.get(self.path.removeprefix("/me/tiny/resolve/main/"))
+        self.send_response(404 if content is None else 200)
+        if content is None:
+            self.send_header("X-Error-Code", "EntryNotFound")
+        self.send_header("X-Repo-Commit", "0" * 40)
+        self.send_header("ETag", hashlib.sha1(content or b"").hexdigest())
+        self.send_header("Content-Length", len(content or b""))
+        self.end_headers()
+        return content
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD() or b"")
 
     def answer(self, status, value):
         self.send_response(status)
@@ -55,6 +72,8 @@ def server(monkeypatch):
         server.created, server.failures, server.files = [], [], {}
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", server.url)
+        files_url = server.url + "/{repo_id}/resolve/{revision}/{filename}"  # fixed at import
+        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", files_url)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(hub, "RETRY_SECONDS", (0, 0, 0))
         monkeypatch.setenv("HF_TOKEN", TOKEN)
@@ -83,6 +102,15 @@ def test_a_push_sends_the_export_and_nothing_else_to_a_private_repository(
     assert json.loads(done.stdout)["url"] == f"{server.url}/me/tiny"
     assert server.files == exported(tmp_path)
     assert server.created[0].get("private") or server.created[0]["visibility"] == "private"
+
+
+def test_a_card_is_replaced_on_the_hub_unless_somebody_edited_it(run, server, tmp_path):
+    export_model(run, tmp_path / "a", format="safetensors", push="me/tiny")
+    export_model(run, tmp_path / "b", format="hf", push="me/tiny")
+    assert server.files["README.md"] == (tmp_path / "b/README.md").read_bytes()
+    edited = server.files["README.md"] = server.files["README.md"].replace(b"A model", b"My model")
+    export_model(run, tmp_path / "b", format="hf", push="me/tiny")
+    assert server.files["README.md"] == edited
 
 
 def test_passing_failures_are_tried_again(run, server, tmp_path):

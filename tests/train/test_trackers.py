@@ -77,6 +77,17 @@ def test_wandb(tracked):
     assert_has_the_metrics(tracked, lines)
 
 
+def test_no_tracker_is_sent_a_path(tracked):
+    sent = [
+        record.SerializeToString()
+        for path in tracked.folder.glob("wandb/offline-run-*/*.wandb")
+        for record in wandb_records(path)
+    ]
+    sent += [path.read_bytes() for path in tracked.folder.parent.glob("trackio_dir/lmprep.db*")]
+    assert sum(b"seq_len" in content for content in sent) >= 2
+    assert not [content for content in sent if str(tracked.folder.parent).encode() in content]
+
+
 def test_trackio(tracked):
     with closing(sqlite3.connect(tracked.folder.parent / "trackio_dir/lmprep.db")) as database:
         rows = database.execute("select run_name, step, metrics from metrics").fetchall()

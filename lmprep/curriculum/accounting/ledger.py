@@ -6,6 +6,7 @@ from typing import NotRequired, TypedDict
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.curriculum.order.packings.base import PackingLosses
 from lmprep.curriculum.order.plan import Pin, Plan, PlanSegment
+from lmprep.models.settings import ModelSize
 
 
 class SourceAccount(PackingLosses):
@@ -33,7 +34,7 @@ class AmendmentAccount(TypedDict):
     changes: list[str]
 
 
-class Ledger(TypedDict):
+class Ledger(ModelSize):
     steps: int
     tokens: int
     sources: dict[str, SourceAccount]
@@ -61,9 +62,11 @@ def ledger_at(curriculum: Curriculum, step: int, skipped: Iterable[Sequence[int]
         for pin in plan.pins
         if pin.since_step < max(step, 1)
     }
+    tokens = sum(source["sampled_tokens"] for source in sources.values())
     ledger: Ledger = {
         "steps": step,
-        "tokens": sum(source["sampled_tokens"] for source in sources.values()),
+        "tokens": tokens,
+        **curriculum.recipe.model.size(plan.vocab_size, tokens),
         "sources": sources,
         "phases": [_phase(plan, s, step) for s in plan.segments if s.first_step <= step],
     }

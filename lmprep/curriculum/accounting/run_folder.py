@@ -14,9 +14,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Literal, TypedDict
+from typing import Any, ClassVar, Literal
 
 from lmprep.curriculum.accounting.run_logs import EVENTS_NAME, METRICS_NAME, mark_fault, read_log
+from lmprep.curriculum.accounting.scores import HeldOutScores
 from lmprep.curriculum.order.curriculum import Curriculum, TokenizerCopy
 from lmprep.curriculum.recipe.training_settings import ScheduleSettings
 from lmprep.errors import LmprepError, listed
@@ -33,15 +34,6 @@ MODEL_NAME = "model.safetensors"
 ShardPaths = StrPath | Sequence[StrPath]  # where a run's shards are, if they have moved
 # What a command needs of a checkpoint: its manifest; also the model and tokenizer; or every file.
 Need = Literal["counters", "weights", "all"]
-
-
-class SourceScore(TypedDict):
-    loss: float
-    perplexity: float
-    bits_per_byte: float | None
-
-
-HeldOutScores = dict[str, SourceScore]
 
 
 class SchedulePiece(Record):

@@ -86,3 +86,6 @@ class GptSettings(ModelSettings):
         gains = 2 * self.width + 2 * self.head_size
         block = attention + 3 * self.width * self.ffn_width + gains
         return 2 * vocab_size * self.width + self.width + self.layers * block
+
+    def vocabulary_weights(self, vocab_size: int) -> tuple[int, int]:
+        return vocab_size * self.width, vocab_size * self.width

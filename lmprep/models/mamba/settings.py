@@ -66,3 +66,6 @@ class MambaSettings(ModelSettings):
         if self.bias:
             block += 2 * inner + width
         return (self.vocab_size or vocab_size) * width + width + self.layers * block
+
+    def vocabulary_weights(self, vocab_size: int) -> tuple[int, int]:
+        return 0, (self.vocab_size or vocab_size) * self.width

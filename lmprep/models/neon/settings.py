@@ -49,3 +49,6 @@ class NeonSettings(ModelSettings):
         matrices = 5 * width**2 + 3 * width * self.ffn_width
         vectors = 5 * self.widest_kernel * width + 5 * width + 2 * width // self.heads
         return vocab_size * width + width + self.layers * (matrices + vectors)
+
+    def vocabulary_weights(self, vocab_size: int) -> tuple[int, int]:
+        return 0, vocab_size * self.width

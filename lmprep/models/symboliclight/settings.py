@@ -67,3 +67,7 @@ class SymbolicLightSettings(ModelSettings):
         prior = width // 4 * (width + vocab_size) if self.prior == "dynamic" else vocab_size
         ends = 2 * vocab_size * width + 2 * width + prior + self.learn_prior_scale
         return ends + self.layers * block
+
+    def vocabulary_weights(self, vocab_size: int) -> tuple[int, int]:
+        prior = self.width // 4 if self.prior == "dynamic" else 0
+        return vocab_size * self.width, vocab_size * (self.width + prior)

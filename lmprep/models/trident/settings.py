@@ -112,3 +112,6 @@ class TridentSettings(ModelSettings):
         inputs = (SYMBOLS + 1) * code + (FAST_CONTEXT + patch) * code * width
         outputs = 2 * SYMBOLS * width + width**2 + (patch + 2) * width
         return inputs + outputs + mlp + self.layers * block + self.decoder_layers * decoder
+
+    def vocabulary_weights(self, vocab_size: int) -> tuple[int, int]:
+        return (SYMBOLS + 1) * self.code_width, 2 * SYMBOLS * self.width

@@ -1,7 +1,6 @@
 """`lmprep export` for shards: the same tokens, in the files that other trainers read."""
 
 import json
-import pickle
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -24,6 +23,7 @@ from lmprep.shards.formats.pt import (
     write_rows,
 )
 from lmprep.shards.interchange.in_place_formats import LLMC_HEADER_BYTES, LLMC_VARIANTS
+from lmprep.shards.interchange.nanogpt_meta import nanogpt_meta
 from lmprep.shards.manifest import (
     RESTORE_SHARDS,
     SPLITS,
@@ -117,11 +117,15 @@ def _nanogpt(shards: Shards, split: str, sequences: list[TokenSequence]) -> Iter
             f"nanogpt files hold 16-bit ids (uint16), and {shards.folder} has a vocabulary of "
             f"{shards.vocab_size}; choose --format memmap, megatron, llmc or pt"
         )
+    if not any(stored.split == "val" and stored.tokens for stored in shards.manifest.sequences):
+        raise LmprepError(
+            f"nanoGPT needs a val.bin, and {shards.folder} holds nothing out; ingest with --val or "
+            "a larger --val-fraction, or get the same train.bin alone with --format memmap"
+        )
     yield _joined(split, sequences)
     if split == "train":
-        yield _file("meta.pkl", iter([pickle.dumps({"vocab_size": shards.vocab_size}, 4)]))
-        if not any(stored.split == "val" for stored in shards.manifest.sequences):
-            warn(f"{shards.folder} has no held-out split, and nanoGPT needs a val.bin")
+        tokenizer = shards.tokenizer() if shards.tokenizer_info else None
+        yield _file("meta.pkl", iter([nanogpt_meta(shards.vocab_size, tokenizer)]))
 
 
 def _llmc(shards: Shards, split: str, sequences: list[TokenSequence]) -> Iterator[PlannedFiles]:

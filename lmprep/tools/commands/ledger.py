@@ -6,9 +6,11 @@ import click
 
 from lmprep.curriculum.accounting.audit import audit
 from lmprep.curriculum.accounting.balance import ledger_of
+from lmprep.curriculum.accounting.ledger_tables import ledger_tables, sources_table
 from lmprep.curriculum.accounting.run_folder import StoredRun
 from lmprep.curriculum.accounting.trace import DocumentTrace, StepTrace, trace_document, trace_step
 from lmprep.progress import note
+from lmprep.tables import latex, markdown
 from lmprep.tools.commands.flags import (
     PATH,
     choice_option,
@@ -17,8 +19,6 @@ from lmprep.tools.commands.flags import (
     shards_option,
 )
 from lmprep.tools.commands.printing import print_json, print_next, print_table
-from lmprep.tools.ledger_tables import ledger_tables, sources_table
-from lmprep.tools.tables import latex, markdown
 
 
 @click.command("ledger")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import lmprep
-from lmprep.curriculum.accounting.run_folder import SourceScore
+from lmprep.curriculum.accounting.scores import headline, scores_table
 from lmprep.progress import printable
 from lmprep.tools.commands.flags import PATH, choice_option, json_option, shards_option
 from lmprep.tools.commands.printing import print_json, print_next, print_table
@@ -19,15 +19,9 @@ device_option = choice_option("--device", ["auto", "cpu", "cuda"], "`auto` is CU
 
 
 def print_scores(result: "Evaluation") -> None:
-    def row(name: str, scores: SourceScore) -> list[str]:
-        bits = "unknown" if scores["bits_per_byte"] is None else f"{scores['bits_per_byte']:.4f}"
-        return [name, f"{scores['loss']:.4f}", f"{scores['perplexity']:.5g}", bits]
-
-    print_table(
-        ["source", "loss", "perplexity", "bits per byte"],
-        (row(name, scores) for name, scores in result["sources"].items()),
-        f"After step {result['step']:,}",
-    )
+    if overall := result["overall"]:
+        click.echo(f"{headline(overall)}\n")
+    print_table(*scores_table(result["sources"], f"After step {result['step']:,}"))
 
 
 @click.command("eval")
@@ -36,7 +30,7 @@ def print_scores(result: "Evaluation") -> None:
     "--windows",
     type=int,
     metavar="N",
-    help="The most windows per source.  [default: the recipe's eval.windows; all of --text]",
+    help="The most windows per source.  [default: up to 10M tokens; all of --text]",
 )
 @click.option("--text", type=PATH, help="Score this UTF-8 file instead of the held-out data.")
 @click.option(

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from lmprep.curriculum.accounting.ledger import Ledger, ledger_at
+from lmprep.curriculum.accounting.ledger_tables import size_text, token_coverage
 from lmprep.curriculum.accounting.run_recipe import shards_override
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.curriculum.planning.prepare import prepare
@@ -14,7 +15,6 @@ from lmprep.curriculum.starter.first_recipe import init_recipe
 from lmprep.progress import warn
 from lmprep.tools.commands.flags import PATH, json_option, set_option, shards_flags, shards_option
 from lmprep.tools.commands.printing import print_json, print_next, print_table
-from lmprep.tools.ledger_tables import token_coverage
 from lmprep.units import format_count
 
 
@@ -83,12 +83,11 @@ def plan_command(
 
 def _print_run(curriculum: Curriculum, ledger: Ledger) -> None:
     recipe = curriculum.recipe
-    parameters = recipe.model.parameter_count(curriculum.vocab_size)
-    size = f" {recipe.model.preset} ({format_count(parameters)} parameters)" if parameters else ""
+    size = f" {recipe.model.preset}: {size_text(ledger)}" if ledger["parameters"] else ""
     click.echo(
         f"{ledger['steps']:,} steps of {recipe.train.batch_size:,} x {recipe.data.seq_len:,} "
         f"({recipe.data.packing}): {ledger['tokens']:,} tokens\n"
-        f"{recipe.model.family}{size}, {recipe.optimizer.name} at {recipe.optimizer.lr:g}, "
+        f"{recipe.model.family}{size}\n{recipe.optimizer.name} at {recipe.optimizer.lr:g}, "
         f"{recipe.schedule.name} schedule"
     )
     if curriculum.packing.PADS:

@@ -17,7 +17,7 @@ from lmprep.errors import LmprepError
 from lmprep.progress import note, printable
 from lmprep.shards.manifest import DEFAULT_SHARD_TOKENS, ShardsManifest
 from lmprep.storage.manifests import MANIFEST_NAME
-from lmprep.tools.tables import cell_text
+from lmprep.tables import cell_text
 
 _LOG_WIDTH = 1000
 

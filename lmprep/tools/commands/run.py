@@ -6,13 +6,13 @@ from typing import Any
 import click
 
 import lmprep
+from lmprep.curriculum.accounting.ledger_tables import sources_table
 from lmprep.progress import printable
 from lmprep.tools.commands.flags import PATH, json_option, set_option
 from lmprep.tools.commands.ingest import ingest_command
 from lmprep.tools.commands.printing import print_json, print_next, print_table
 from lmprep.tools.commands.train import exit_if_signalled, print_summary, result_of
 from lmprep.tools.demo import write_demo_text
-from lmprep.tools.ledger_tables import sources_table
 
 _INGEST_PARAMETERS = [p for p in ingest_command.params if p.name not in ("out", "as_json")]
 _DEMO_VOCAB_SIZE = 2048

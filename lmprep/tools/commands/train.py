@@ -4,12 +4,13 @@ import os
 import signal
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import click
 
 import lmprep
-from lmprep.curriculum.accounting.run_folder import HeldOutScores
+from lmprep.curriculum.accounting.ledger_tables import size_text
+from lmprep.curriculum.accounting.scores import headline, scores_table
 from lmprep.tools.commands.flags import PATH, json_option, set_option, shards_flags, shards_option
 from lmprep.tools.commands.printing import print_json, print_next, print_table
 from lmprep.train.result import TrainResult
@@ -17,26 +18,19 @@ from lmprep.train.stopping import Interrupted
 
 
 def print_summary(result: TrainResult) -> None:
-    def figure(scores: HeldOutScores, source: str, key: Literal["loss", "bits_per_byte"]) -> str:
-        value = scores[source][key] if source in scores else None
-        return "-" if value is None else f"{value:.4f}"
-
     done = f"{result['steps']:,} of {result['total_steps']:,} steps, {result['tokens']:,} tokens"
     # A signal leaves no time to evaluate, and an earlier loss does not belong beside these counts.
-    after = result["eval_after"] if result["eval_after_step"] == result["steps"] else {}
+    scores = result["eval_after"] if result["eval_after_step"] == result["steps"] else {}
+    if scores and result["overall"]:
+        click.echo(headline(result["overall"]))
+    click.echo(f"{size_text(result)}\n")
+    if scores:
+        print_table(*scores_table(scores, "Held-out text", result["eval_before"]))
+        click.echo()
+    sources = result["ledger"]["sources"].items()
     print_table(
-        ["source", "tokens", "epochs", "held-out loss before", "after", "bits/byte"],
-        [
-            [
-                source,
-                seen["sampled_tokens"],
-                f"{seen['epochs']:.4f}",
-                figure(result["eval_before"], source, "loss"),
-                figure(after, source, "loss"),
-                figure(after, source, "bits_per_byte"),
-            ]
-            for source, seen in result["ledger"]["sources"].items()
-        ],
+        ["source", "tokens", "epochs"],
+        [[name, seen["sampled_tokens"], f"{seen['epochs']:.4f}"] for name, seen in sources],
         title=f"Dry run passed: {done}; nothing was kept" if result["dry_run"] else done,
     )
 

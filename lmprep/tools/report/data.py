@@ -7,14 +7,14 @@ from typing import TypeVar
 import numpy as np
 import pyarrow.compute as pc
 
+from lmprep.curriculum.accounting.ledger_tables import rows_table
 from lmprep.prep.corpus import CorpusManifest, Part, read_part
 from lmprep.shards.manifest import SPLITS
 from lmprep.shards.reader import Shards, TokenSequence
 from lmprep.storage.files import hash_json
-from lmprep.tools.ledger_tables import rows_table
+from lmprep.tables import Table
 from lmprep.tools.report import charts
 from lmprep.tools.report.markup import Html, facts, section, table
-from lmprep.tools.tables import Table
 from lmprep.units import format_bytes, format_count
 
 Item = TypeVar("Item")

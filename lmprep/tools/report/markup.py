@@ -5,7 +5,7 @@ from html import escape
 from importlib.resources import files
 from typing import NewType
 
-from lmprep.tools.tables import Table, cell_text
+from lmprep.tables import Table, cell_text
 
 Html = NewType("Html", str)
 

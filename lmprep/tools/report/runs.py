@@ -5,14 +5,15 @@ from pathlib import Path
 
 from lmprep.curriculum.accounting.balance import ledger_of
 from lmprep.curriculum.accounting.ledger import Ledger, ledger_at
-from lmprep.curriculum.accounting.run_folder import ShardPaths, SourceScore, StoredRun
+from lmprep.curriculum.accounting.ledger_tables import ledger_tables
+from lmprep.curriculum.accounting.run_folder import ShardPaths, StoredRun
 from lmprep.curriculum.accounting.run_recipe import shards_override
+from lmprep.curriculum.accounting.scores import scores_table
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.curriculum.planning.prepare import prepare
-from lmprep.tools.ledger_tables import ledger_tables
+from lmprep.tables import Table
 from lmprep.tools.report import charts
 from lmprep.tools.report.markup import Html, facts, section, table
-from lmprep.tools.tables import Table, figure
 from lmprep.units import format_count
 
 _MARKED_EVENTS = {"resume": "resume", "amend": "amendment", "rollback": "rollback"}
@@ -20,7 +21,7 @@ _MARKED_EVENTS = {"resume": "resume", "amend": "amendment", "rollback": "rollbac
 
 def _facts(curriculum: Curriculum, ledger: Ledger) -> dict[str, object]:
     recipe, steps = curriculum.recipe, curriculum.plan.steps
-    parameters = recipe.model.parameter_count(curriculum.vocab_size)
+    parameters = ledger["parameters"]
     return {
         "steps": steps if ledger["steps"] == steps else f"{ledger['steps']:,} of {steps:,}",
         "tokens": ledger["tokens"],
@@ -72,21 +73,18 @@ def _loss_section(run: StoredRun, ledger: Ledger) -> Html:
     lines = (line for line in run.metrics() if line["step"] <= run.step)
     training = {line["step"]: line["loss"] for line in lines if line["loss"] is not None}
     figures = [charts.loss_chart("Training loss", {"all": training}, {"all": "#57606a"}, timeline)]
-    held_out: dict[str, dict[int, SourceScore]] = defaultdict(dict)
-    for step, results in sorted(run.evaluations().items()):
-        for name, result in results.items():
-            if step <= run.step and result["loss"] is not None:
-                held_out[name][step] = result
-    if held_out:
-        curves = {n: {s: r["loss"] for s, r in by_step.items()} for n, by_step in held_out.items()}
-        figures.append(charts.loss_chart("Held-out loss", curves, colours, timeline))
-        rows = []
-        for name, by_step in held_out.items():
-            first, last = by_step[min(by_step)], by_step[max(by_step)]
-            values = first["loss"], last["loss"], last["bits_per_byte"]
-            rows.append([name, *map(figure, values), max(by_step)])
-        headers = ["source", "first loss", "last loss", "bits per byte", "at step"]
-        figures.append(table(Table(headers, rows, "Held-out results")))
+    held_out = {step: found for step, found in run.evaluations().items() if step <= run.step}
+    curves: dict[str, dict[int, float]] = defaultdict(dict)
+    for step, scores in sorted(held_out.items()):
+        for name, score in scores.items():
+            if score["loss"] is not None:
+                curves[name][step] = score["loss"]
+    if curves:
+        first, last = min(held_out), max(held_out)
+        results = scores_table(
+            held_out[last], f"Held-out results at step {last:,}", held_out[first]
+        )
+        figures += [charts.loss_chart("Held-out loss", curves, colours, timeline), table(results)]
     return section("Loss", *figures)
 
 

@@ -14,7 +14,7 @@ from lmprep.models.base import LanguageModel
 from lmprep.storage.files import StrPath
 from lmprep.train.checkpoints import load_model
 from lmprep.train.devices.world import join_world
-from lmprep.train.evaluation.held_out_loss import opening_id
+from lmprep.train.evaluation.texts import opening_id
 
 
 class Sample(TypedDict):

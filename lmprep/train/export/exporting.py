@@ -11,18 +11,23 @@ from torch import Tensor
 
 from lmprep.curriculum.accounting.run_folder import MODEL_NAME, ShardPaths, StoredRun
 from lmprep.curriculum.order.curriculum import Curriculum
+from lmprep.curriculum.recipe.sharing import shared_settings
 from lmprep.errors import LmprepError
 from lmprep.models.building import Converter, hugging_face_converter
 from lmprep.models.registry import FAMILIES, settings_class
 from lmprep.models.settings import ModelSettings
-from lmprep.progress import warn
+from lmprep.progress import note, warn
 from lmprep.storage import hub
 from lmprep.storage.files import StrPath
 from lmprep.storage.manifests import FileRecord
 from lmprep.storage.output_folder import open_output
+from lmprep.tokenize.info import MODEL_NAME as PIECES_NAME
+from lmprep.tokenize.to_huggingface import save_for_transformers
+from lmprep.tokenize.to_sentencepiece import sentencepiece_file, without_paths
 from lmprep.train.checkpoints import read_tensors, stored_model
-from lmprep.train.evaluation.held_out_loss import opening_id
+from lmprep.train.evaluation.texts import opening_id
 from lmprep.train.export.manifest import ExportManifest
+from lmprep.train.export.model_card import CARD_NAME, is_unedited_card, model_card
 
 
 class ExportedModel(TypedDict):
@@ -48,16 +53,18 @@ def _write_model(folder: Path, config: dict[str, Any], weights: dict[str, Tensor
 def _write_safetensors(checkpoint: Path, curriculum: Curriculum, folder: Path) -> None:
     settings = curriculum.recipe.model
     config = {
-        "model": settings.model_dump(mode="json"),
+        "model": shared_settings(settings),
         "vocab_size": curriculum.vocab_size,
         "seq_len": curriculum.recipe.data.seq_len,
         "eod_id": curriculum.eod_id,
+        "bos_id": opening_id(curriculum) if curriculum.begins_with_bos else None,
     }
     wrapper = settings.WRAPPER_PREFIX
     stored = read_tensors(checkpoint / MODEL_NAME)
     _write_model(folder, config, {name.removeprefix(wrapper): tensor for name, tensor in stored})
     if curriculum.eod_id is not None:
-        curriculum.tokenizer().save(folder)
+        for name, content in curriculum.tokenizer().files.items():
+            (folder / name).write_bytes(without_paths(content) if name == PIECES_NAME else content)
 
 
 def _converter(settings: ModelSettings) -> Converter:
@@ -71,17 +78,19 @@ def _converter(settings: ModelSettings) -> Converter:
 
 
 def _write_hf(checkpoint: Path, curriculum: Curriculum, folder: Path) -> None:
-    from lmprep.tokenize.to_huggingface import save_for_transformers
-
     settings, seq_len = curriculum.recipe.model, curriculum.recipe.data.seq_len
     model = stored_model(checkpoint, curriculum)
     config, weights = _converter(settings)(settings, model.state_dict(), seq_len)
-    config |= {"dtype": "float32", "bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
-    if (eod_id := curriculum.eod_id) is not None:
-        opening = opening_id(curriculum)
-        save_for_transformers(curriculum.tokenizer(), folder, bos=opening != eod_id)
-        config |= {"bos_token_id": opening, "eos_token_id": eod_id}
-    _write_model(folder, config, weights)
+    ids: dict[str, int | None] = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+    if curriculum.eod_id is not None:
+        tokenizer, bos = curriculum.tokenizer(), curriculum.begins_with_bos
+        pad_id = save_for_transformers(tokenizer, folder, bos=bos, seq_len=seq_len)
+        ids = dict(zip(ids, (opening_id(curriculum), curriculum.eod_id, pad_id), strict=True))
+        if pieces := sentencepiece_file(tokenizer):
+            (folder / PIECES_NAME).write_bytes(pieces)
+    # In a model's config, a `pad_token_id` would freeze that row of the embedding.
+    _write_json(folder / "generation_config.json", ids)
+    _write_model(folder, config | ids | {"dtype": "float32", "pad_token_id": None}, weights)
 
 
 WRITERS = {"safetensors": _write_safetensors, "hf": _write_hf}
@@ -95,13 +104,28 @@ def _metrics(run: StoredRun) -> dict[str, Any]:
     return {"step": progress.step, "tokens": progress.tokens, **results}
 
 
+def _describe(run: StoredRun, format: str, draft: Path, out: Path) -> None:
+    _write_json(draft / "metrics.json", metrics := _metrics(run))
+    if (card := out / CARD_NAME).exists() and not is_unedited_card(card.read_bytes()):
+        note(f"{card} is yours, so it is kept and no model card is written")
+    else:
+        (draft / CARD_NAME).write_bytes(model_card(run, format, metrics["eval"]).encode())
+
+
 def export_model(
-    run: StrPath, out: StrPath, *, format: str, push: str | None = None, shards: ShardPaths = ()
+    run: StrPath,
+    out: StrPath,
+    *,
+    format: str,
+    push: str | None = None,
+    replace: bool = False,
+    shards: ShardPaths = (),
 ) -> ExportedModel:
     """Write a run's latest weights, or a checkpoint's, with their config and tokenizer.
 
     `format` is "safetensors", for any family, or "hf", which stock transformers loads, for `gpt`
     and `mamba`. `push` names a Hugging Face Hub repository to upload to, once `out` is complete.
+    `replace` allows an earlier export in `out` to be overwritten by another.
     """
     if format not in WRITERS:
         raise LmprepError(f"a model is exported as {' or '.join(WRITERS)}, not as {format!r}")
@@ -115,7 +139,7 @@ def export_model(
         warn("the run's shards were imported without a tokenizer, so the export has none")
     with open_output(out, "export-model", ExportManifest) as output, output.draft() as draft:
         WRITERS[format](checkpoint, curriculum, draft)
-        _write_json(draft / "metrics.json", _metrics(stored))
+        _describe(stored, format, draft, out)
         names = sorted(path.name for path in draft.iterdir())
         manifest = ExportManifest(
             format=format,
@@ -123,7 +147,9 @@ def export_model(
             data_digest=progress.data_digest,
             files=[FileRecord.of(draft, name) for name in names],
         )
+        if not replace:
+            output.refuse_to_replace([n for n in output.outdated_by(manifest) if n != CARD_NAME])
         output.move_in(draft, manifest, keep_edited=True)
     message = f"Weights after step {progress.step:,}"
-    url = hub.push_files(out, names, push, message) if push else None
+    url = hub.push_files(out, names, push, message, {CARD_NAME: is_unedited_card}) if push else None
     return {"format": format, "step": progress.step, "files": names, "url": url}

@@ -11,7 +11,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Column, Table
 from rich.text import Text
 
-from lmprep.curriculum.accounting.run_folder import HeldOutScores
+from lmprep.curriculum.accounting.scores import HeldOutScores
 from lmprep.progress import note, printable
 from lmprep.units import format_count, format_duration
 

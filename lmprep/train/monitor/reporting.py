@@ -9,9 +9,11 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from lmprep.curriculum.accounting.run_folder import HeldOutScores, Progress
+from lmprep.curriculum.accounting.run_folder import Progress
+from lmprep.curriculum.accounting.scores import HeldOutScores, overall_score, scored_tokens
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.curriculum.order.plan import PlanSegment
+from lmprep.curriculum.recipe.sharing import shared_settings
 from lmprep.progress import note, warn
 from lmprep.train.guard import Apply, Skip
 from lmprep.train.learner import Outcome
@@ -182,7 +184,9 @@ class Reporter:
         self.held_out = held_out or self.held_out
         if held_out and not self.live:
             losses = ", ".join(f"{name} {found['loss']:.4f}" for name, found in held_out.items())
-            note(f"step {step:,}  held-out loss: {losses}")
+            overall = overall_score(held_out)
+            basis = f" (on {scored_tokens(overall)} tokens)" if overall else ""
+            note(f"step {step:,}  held-out loss: {losses}{basis}")
 
 
 @contextmanager
@@ -190,6 +194,6 @@ def open_reporter(logs: RunLogs, curriculum: Curriculum, track: bool) -> Iterato
     recipe, folder = curriculum.recipe, logs.folder
     with ExitStack() as stack:
         names = dict.fromkeys(recipe.log.trackers if track else [])
-        config = recipe.model_dump(mode="json")
+        config = shared_settings(recipe)
         trackers = [stack.enter_context(closing(Tracker(name, folder, config))) for name in names]
         yield Reporter(logs, curriculum, trackers, stack.enter_context(open_display()))

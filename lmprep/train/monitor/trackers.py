@@ -49,7 +49,10 @@ def _wandb(run_folder: Path, config: dict[str, Any]) -> tuple[Log, Close]:
         resume="allow",
         dir=run_folder,
         config=config,
-        settings=wandb.Settings(console="off"),
+        # The rest would send the command line, the working folder and the repository's address.
+        settings=wandb.Settings(
+            console="off", x_disable_meta=True, x_disable_machine_info=True, disable_git=True
+        ),
     )
     # wandb drops a step lower than its last, and a rollback repeats steps: so ours is a metric.
     run.define_metric("*", step_metric="step")
@@ -65,6 +68,7 @@ def _trackio(run_folder: Path, config: dict[str, Any]) -> tuple[Log, Close]:
         resume="allow",
         config=config,
     )
+    run.config = dict(config)  # it has added the command line and the script's path
     return lambda step, values: run.log(dict(values), step=step), run.finish
 
 

@@ -112,7 +112,11 @@ class Packing(ABC):
 
     @abstractmethod
     def held_out_spans(self, held_out: HeldOutTokens, limit: int) -> RowSpans:
-        """Up to `limit` rows on which to measure a loss; the same ones each time."""
+        """Every held-out target once, if `limit` rows hold them; else the same sample each time."""
+
+    @abstractmethod
+    def held_out_targets(self, held_out: HeldOutTokens) -> int:
+        """The targets of `held_out_spans` without a limit."""
 
     def losses(self, pin: Pin, padding_tokens: int) -> PackingLosses:
         return {}

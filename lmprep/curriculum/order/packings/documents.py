@@ -68,11 +68,25 @@ class DocumentPacking(Packing):
         return self._rows(source).drawn_targets(plan.shuffles, plan.source_numbers[source], windows)
 
     def held_out_spans(self, held_out: HeldOutTokens, limit: int) -> RowSpans:
-        """A long document keeps its start."""
+        """A long document takes several rows. A sample has only first rows, if they are enough."""
+        documents, seq_len = self._held_out_rows(held_out), self.plan.seq_len
+        rows = -(-(documents.lengths - 1) // seq_len)
+        first_rows = rows.cumsum() - rows
+        if limit <= len(documents):
+            chosen = first_rows[spread(len(documents), limit)]
+        else:
+            chosen = spread(int(rows.sum()), limit)
+        numbers = first_rows.searchsorted(chosen, "right") - 1
+        offsets = (chosen - first_rows[numbers]) * seq_len
+        lengths = np.minimum(documents.lengths[numbers] - offsets, seq_len + 1)
+        return RowSpans.one_each(documents.starts[numbers] + offsets, lengths)
+
+    def held_out_targets(self, held_out: HeldOutTokens) -> int:
+        return int((self._held_out_rows(held_out).lengths - 1).sum())
+
+    def _held_out_rows(self, held_out: HeldOutTokens) -> "_DocumentRows":
         plan, bounds = self.plan, held_out.sequence.document_bounds()
-        documents = _DocumentRows(bounds[bounds >= held_out.start], plan.seq_len, plan.min_tokens)
-        chosen = spread(len(documents), limit)
-        return RowSpans.one_each(documents.starts[chosen], documents.targets(chosen) + 1)
+        return _DocumentRows(bounds[bounds >= held_out.start], plan.seq_len, plan.min_tokens)
 
     def losses(self, pin: Pin, padding_tokens: int) -> PackingLosses:
         return {

@@ -41,11 +41,15 @@ class WindowPacking(Packing):
         return windows * self.plan.seq_len
 
     def held_out_spans(self, held_out: HeldOutTokens, limit: int) -> RowSpans:
-        """Less than one window gives one padded row."""
+        """The end that fills no window is a padded row, and is left out of a sample."""
         seq_len = self.plan.seq_len
-        windows = max((held_out.tokens - 1) // seq_len, 1) if held_out.tokens > 1 else 0
-        starts = held_out.start + self._choose(windows, limit) * seq_len
-        return RowSpans.one_each(starts, min(held_out.tokens, seq_len + 1))
+        whole, rest = divmod(self.held_out_targets(held_out), seq_len)
+        offsets = self._choose(whole + (rest > 0 and limit > whole), limit) * seq_len
+        lengths = np.minimum(held_out.tokens - offsets, seq_len + 1)
+        return RowSpans.one_each(held_out.start + offsets, lengths)
+
+    def held_out_targets(self, held_out: HeldOutTokens) -> int:
+        return max(held_out.tokens - 1, 0)
 
     def _choose(self, windows: int, limit: int) -> np.ndarray:
         return spread(windows, limit)

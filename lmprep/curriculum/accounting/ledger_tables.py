@@ -6,8 +6,10 @@ from lmprep.curriculum.accounting.balance import times_seen, token_balance
 from lmprep.curriculum.accounting.ledger import Ledger, PhaseAccount, SourceAccount
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.errors import LmprepError
+from lmprep.models.settings import ModelSize
 from lmprep.progress import warn
-from lmprep.tools.tables import Table
+from lmprep.tables import Table
+from lmprep.units import format_count
 
 _USUALLY_ZERO = ("too short", "cropped", "appended later")
 
@@ -17,6 +19,15 @@ def _with_total(rows: list[list[Any]]) -> list[list[Any]]:
         return rows
     columns = list(zip(*rows, strict=True))[1:]
     return [*rows, ["(all)", *(sum(c) if all(type(v) is int for v in c) else "" for c in columns)]]
+
+
+def size_text(size: ModelSize) -> str:
+    if size["parameters"] is None:
+        return "its size is not known"
+    text = f"{format_count(size['parameters'])} parameters"
+    if (rest := size["non_embedding_parameters"]) is None:
+        return text
+    return f"{text} ({format_count(rest)} without embedding and head), {size['flops']:.3g} FLOPs"
 
 
 def token_coverage(account: SourceAccount) -> float:

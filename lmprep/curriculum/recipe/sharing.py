@@ -1,0 +1,47 @@
+"""The settings that may leave the machine, in an export or to a tracker.
+
+Free text can be a path, a URL or a secret, so only numbers, switches, fixed choices and names pass.
+A key that is added later is thus private until somebody decides otherwise.
+"""
+
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic import BaseModel
+
+WITHHELD_KEY = "withheld_keys"  # how many keys of a user's own model were left out
+
+_NAMES = ("family", "preset", "name")
+
+
+def _choices(annotation: Any) -> set[Any]:
+    if get_origin(annotation) is Literal:
+        return set(get_args(annotation))
+    return {choice for part in get_args(annotation) for choice in _choices(part)}
+
+
+def _texts(value: Any, *, keys: bool = False) -> set[str]:
+    if isinstance(value, dict):
+        return _texts([*value.values(), *(value if keys else ())], keys=keys)
+    if isinstance(value, list):
+        return {text for item in value for text in _texts(item, keys=keys)}
+    return {value} if isinstance(value, str) else set()
+
+
+def shared_settings(settings: BaseModel) -> dict[str, Any]:
+    """A recipe, or one of its tables, as plain data without its free text."""
+    fields = type(settings).model_fields
+    shared: dict[str, Any] = {}
+    for key, plain in settings.model_dump(mode="json").items():
+        value = getattr(settings, key)
+        if isinstance(value, BaseModel):
+            shared[key] = shared_settings(value)
+        elif isinstance(value, list) and value and isinstance(value[0], BaseModel):
+            shared[key] = [shared_settings(item) for item in value]
+        elif key not in fields:  # of a user's own model
+            if not _texts(plain, keys=True):
+                shared[key] = plain
+        elif key in _NAMES or _texts(plain) <= _choices(fields[key].annotation):
+            shared[key] = plain
+    if withheld := (settings.model_extra or {}).keys() - shared.keys():
+        shared[WITHHELD_KEY] = len(withheld)
+    return shared
