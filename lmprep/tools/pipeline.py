@@ -23,6 +23,7 @@ def run(
     *,
     tokenizer: StrPath | None = None,
     vocab_size: int | str | None = None,
+    allow_lossy: bool = False,
     preset: str | None = None,
     max_tokens: int | str | None = None,
     overrides: Overrides = (),
@@ -59,7 +60,9 @@ def run(
 
     shared = ingest_options.keys() & {"workers", "engine", "replace", "prune"}
     options = {key: ingest_options[key] for key in shared}
-    tokens = shard(corpus, shards, tokenizer=tokenizer, **options)["tokens"]
+    tokens = shard(corpus, shards, tokenizer=tokenizer, allow_lossy=allow_lossy, **options)[
+        "tokens"
+    ]
     note(f"{shards}: {format_count(tokens)} tokens")
 
     if recipe.exists() and not replace:

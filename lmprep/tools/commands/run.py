@@ -8,7 +8,7 @@ import click
 import lmprep
 from lmprep.curriculum.accounting.ledger_tables import sources_table
 from lmprep.progress import printable
-from lmprep.tools.commands.flags import PATH, json_option, set_option
+from lmprep.tools.commands.flags import PATH, allow_lossy_option, json_option, set_option
 from lmprep.tools.commands.ingest import ingest_command
 from lmprep.tools.commands.printing import print_json, print_next, print_table
 from lmprep.tools.commands.train import exit_if_signalled, print_summary, result_of
@@ -23,6 +23,7 @@ _DEMO_TOKENS = "500k"  # about a minute on two CPU cores
 @click.option("-o", "--out", type=PATH, required=True, help="The folder for all the stages.")
 @click.option("--tokenizer", type=click.Path(), help="As for `shard`.  [default: train one]")
 @click.option("--vocab-size", metavar="N", help="Of the tokenizer to train.")
+@allow_lossy_option
 @click.option("--preset", metavar="NAME", help="A ready recipe, as for `init`.")
 @click.option("--max-tokens", metavar="N", help="Train on at most N tokens.  [default: one pass]")
 @set_option
