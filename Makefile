@@ -3,13 +3,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 PINS := requirements/pins.txt
 INSTALL := $(BIN)/pip install --quiet --constraint $(PINS)
+EXTRAS := 8bit,hf,http,ray,s3,tensorboard,trackio,wandb
 DATA ?= bench-data/raw
 BENCHMARKS ?= shard ingest scaling batches plan checking step mamba families time_to_loss
 # These run a second time, with bounds checks on and with tokenizers 1.0.
 ENCODER_TESTS := test_compiled.py test_json_pieces.py test_patterns.py test_loading.py \
 	test_machine.py::test_bounds_checks_stop_the_encoder_at_the_end_of_a_buffer
 
-.PHONY: demo quick test lint bench
+.PHONY: demo quick test test-lowest lint bench
 
 demo: .venv/.base
 	$(BIN)/lmprep demo
@@ -24,6 +25,10 @@ test: lint
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
 	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=.venv/bounds-checked PYTHONPATH=.venv/tokenizers1 \
 		$(BIN)/pytest --quiet $(addprefix tests/tokenize/,$(ENCODER_TESTS))
+
+# Not part of CI: the tests on the lowest versions that pyproject.toml allows, torch apart.
+test-lowest: .venv-lowest/.test
+	.venv-lowest/bin/pytest --quiet --numprocesses 2 --dist loadfile
 
 lint: .venv/.test
 	$(BIN)/ruff check
@@ -42,8 +47,17 @@ bench: .venv/.test bench-data/peers/.done | $(DATA)
 
 # transformers needs tokenizers 0.23, so 1.0 is kept aside for a second run of its adapter's tests.
 .venv/.test: .venv/.base requirements/test.txt
-	$(INSTALL) --editable ".[8bit,hf,http,ray,s3,tensorboard,trackio,wandb]" -r requirements/test.txt
+	$(INSTALL) --editable ".[$(EXTRAS)]" -r requirements/test.txt
 	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/tokenizers1 tokenizers==1.0.0
+	touch $@
+
+# Each lower bound becomes an exact version, so bounds that contradict each other fail here.
+.venv-lowest/.test: pyproject.toml requirements/test.txt
+	$(PYTHON) -m venv --clear .venv-lowest
+	grep -oE '"[a-z0-9._-]+>=[0-9.]+' pyproject.toml | grep -vE '"(torch|setuptools)>' \
+		| sed 's/"//; s/>=/==/' > .venv-lowest/bounds.txt
+	.venv-lowest/bin/pip install --quiet --constraint .venv-lowest/bounds.txt torch==2.13.0 \
+		--editable ".[$(EXTRAS)]" -r requirements/test.txt
 	touch $@
 
 bench-data/raw: | .venv/.base

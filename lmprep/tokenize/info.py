@@ -19,4 +19,4 @@ class TokenizerInfo(Record):
     eod_id: int
     bos_id: int | None
     files: list[FileRecord]  # relative to the folder that the tokenizer is saved in
-    config: dict[str, Any] = added({})  # see transformers_config.py; it changes no id
+    config: dict[str, Any] = added({})  # `FolderSettings.for_exports`; it changes no id

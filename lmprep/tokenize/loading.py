@@ -4,6 +4,7 @@ import os
 import re
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from lmprep.errors import LmprepError, suggest
 from lmprep.storage.files import LOCK_NAME, StrPath
@@ -56,9 +57,17 @@ def open_saved(folder: StrPath, info: TokenizerInfo) -> Tokenizer:
     if info.kind == "bytes":
         return ByteTokenizer()
     path = _checked_file(Path(folder), info)
+    tokenizer: Tokenizer
     if info.kind == "huggingface":
-        return HuggingFaceTokenizer(path.read_bytes(), str(path), info.eod_id, info.bos_id)
-    return SentencePieceTokenizer(path.read_bytes(), str(path), info.eod_id)
+        tokenizer = HuggingFaceTokenizer(path.read_bytes(), str(path), info.eod_id, info.bos_id)
+    else:
+        tokenizer = SentencePieceTokenizer(path.read_bytes(), str(path), info.eod_id)
+    return _configured(tokenizer, info.config)
+
+
+def _configured(tokenizer: Tokenizer, config: dict[str, Any]) -> Tokenizer:
+    tokenizer.info = tokenizer.info.changed(config=config)
+    return tokenizer
 
 
 def _checked_file(folder: Path, info: TokenizerInfo) -> Path:
@@ -77,6 +86,10 @@ def _file_in(folder: Path) -> Path:
 
 
 def _from_file(path: Path, eod: str | None, split_rule: str | None) -> Tokenizer:
+    return _configured(_read(path, eod, split_rule), FolderSettings(path.parent).for_exports())
+
+
+def _read(path: Path, eod: str | None, split_rule: str | None) -> Tokenizer:
     content = path.read_bytes()
     if conversion.is_ranks(content):
         content, eos, bos = conversion.from_ranks(path, content, split_rule)

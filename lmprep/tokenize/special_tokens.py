@@ -9,7 +9,10 @@ from lmprep.errors import LmprepError
 from lmprep.tokenize.info import CONFIG_NAME
 
 _MAP_NAME, _ADDED_NAME = "special_tokens_map.json", "added_tokens.json"
-SETTINGS_NAMES = (CONFIG_NAME, _MAP_NAME, _ADDED_NAME)
+_TEMPLATE_NAME = "chat_template.jinja"
+SETTINGS_NAMES = (CONFIG_NAME, _MAP_NAME, _ADDED_NAME, _TEMPLATE_NAME)
+
+_ROLES = ("pad_token", "unk_token", "sep_token", "cls_token", "mask_token")  # besides EOS and BOS
 
 # A chat model's EOS ends a turn. Its base model was trained with the other token.
 _DOCUMENT_ENDS = {
@@ -48,6 +51,15 @@ class FolderSettings:
         self.values = older | config if "added_tokens_decoder" in config else config | older
         self.eos = _content(self.values.get("eos_token"))
         self.bos = _content(self.values.get("bos_token"))
+
+    def for_exports(self) -> dict[str, Any]:
+        """What an export hands on. The other keys can hold paths, or change the ids."""
+        kept = {key: _content(self.values.get(key)) for key in _ROLES}
+        for key in ("chat_template", "padding_side", "truncation_side"):
+            kept[key] = self.values.get(key)
+        if (template := self._folder / _TEMPLATE_NAME).is_file():
+            kept["chat_template"] = template.read_bytes().decode(errors="replace")
+        return {key: value for key, value in kept.items() if value}
 
     def special(self) -> list[str]:
         tokens = [value for key, value in self.values.items() if key.endswith("_token")]

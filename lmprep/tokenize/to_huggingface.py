@@ -15,7 +15,6 @@ from lmprep.tokenize.sentencepiece_pieces import is_lossless
 from lmprep.tokenize.to_sentencepiece import BYTES_EOD
 from lmprep.tokenize.tokenizer_json import plain_spec, vocabulary_of
 from lmprep.tokenize.tokenizers_library import Library
-from lmprep.tokenize.transformers_config import TOKEN_KEYS
 
 Spec = dict[str, Any]
 
@@ -35,9 +34,9 @@ def save_for_transformers(
     tokens: dict[int | None, str] = {number: token for token, number in vocabulary_of(spec).items()}
     added = {token["content"] for token in spec.get("added_tokens", [])}
     unknown = tokens.get(spec["model"].get("unk_id"), spec["model"].get("unk_token"))
-    own = {"unk_token": unknown, "bos_token": tokens.get(info.bos_id)}
+    wanted = {"unk_token": unknown, "bos_token": tokens.get(info.bos_id)} | info.config
     # transformers would make any other token special, or give it an id that the model lacks.
-    config = {k: v for k, v in (own | info.config).items() if k not in TOKEN_KEYS or v in added}
+    config = {k: v for k, v in wanted.items() if not k.endswith("_token") or v in added}
     if bos and info.bos_id is not None:
         config["bos_token"] = tokens[info.bos_id]
         spec["post_processor"] = _prepending(tokens[info.bos_id], info.bos_id)

@@ -1,10 +1,12 @@
 """An export holds all that a user of the model needs, and nothing private."""
 
 import json
+import shutil
 
 import pytest
 from markdown_it import MarkdownIt
 from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
+from transformers import AutoTokenizer, GenerationConfig
 
 import lmprep
 from lmprep.curriculum.recipe.sharing import shared_settings
@@ -12,7 +14,7 @@ from lmprep.models.building import build_model
 from lmprep.models.registry import FAMILIES, resolve_model
 from lmprep.train.learner_setup import vocabulary_weights
 from tests.shards.helpers import folder_bytes, make_shards
-from tests.tokenize.helpers import made_up_text
+from tests.tokenize.helpers import made_up_text, write_byte_level
 from tests.train.helpers import train, write_recipe
 
 TEXTS = {"a": ["the other banana"] * 100}
@@ -28,6 +30,25 @@ def build(config, vocab_size, seq_len):
 
 def trained(folder, shards=None, **tables):
     return train(write_recipe(folder, shards, train={"steps": 2}, **tables), folder / "run")
+
+
+def test_a_brought_tokenizer_keeps_its_settings_and_a_bos_that_is_also_eos(tmp_path):
+    config = {"bos_token": "</s>", "eos_token": "</s>", "pad_token": {"content": "<s>"}}
+    config |= {"mask_token": "<absent>", "name_or_path": str(tmp_path), "padding_side": "left"}
+    brought = write_byte_level(tmp_path / "brought", config=config)
+    brought.with_name("chat_template.jinja").write_text(TEMPLATE)
+    run = trained(tmp_path, make_shards(tmp_path / "s", TEXTS, tokenizer=brought, bos=True))
+    shutil.rmtree(tmp_path / "s")
+    lmprep.export_model(run.folder, out := tmp_path / "hf", format="hf")
+    auto = AutoTokenizer.from_pretrained(out)
+    assert auto([" the", " the the"], padding=True).input_ids == [[259, 260, 258], [260, 258, 258]]
+    assert auto.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False) == "a</s>"
+    assert len(auto("a" * 50, truncation=True).input_ids) == 16
+    assert len(auto) == 261
+    assert GenerationConfig.from_pretrained(out).pad_token_id == 259
+    assert not [name for name, data in folder_bytes(out).items() if bytes(tmp_path) in data]
+    lmprep.export_model(run.folder, tmp_path / "plain", format="safetensors")
+    assert json.loads((tmp_path / "plain/config.json").read_text())["bos_id"] == 260
 
 
 @pytest.mark.parametrize("format", ["hf", "safetensors"])

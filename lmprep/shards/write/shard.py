@@ -91,6 +91,9 @@ def shard(
     ):
         encoder = given or _carried_tokenizer(output)
         note(f"Each document ends with {encoder.separator()!r}, id {encoder.info.eod_id}")
+        stored = output.previous.tokenizer if output.previous else None
+        if stored and not replace and stored == encoder.info.changed(config=stored.config):
+            encoder.info = stored  # other settings for exports are no reason to rewrite a folder
         folders = Path(corpus).resolve(), output.folder, output.work
         job = Job(*folders, encoder.info, bos, settings["shard_tokens"])
         tasks = _plan(job, source.parts, settings, output.previous)

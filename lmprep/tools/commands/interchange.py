@@ -93,7 +93,9 @@ def export_command(
     if format in _MODEL_FORMATS:
         if seq_len is not None:
             raise click.UsageError("--seq-len is only for --format pt")
-        model = lmprep.export_model(folder, out, format=format, push=push, shards=shards)
+        model = lmprep.export_model(
+            folder, out, format=format, push=push, replace=replace, shards=shards
+        )
         _print_export(model, out, as_json)
         if model["url"] and not as_json:
             click.echo(f"Uploaded to {model['url']}")
