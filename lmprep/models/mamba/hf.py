@@ -28,6 +28,7 @@ def to_hugging_face(
     config = {"architectures": ["MambaForCausalLM"], **FIXED_CONFIG}
     config |= {theirs: sizes[ours] for ours, (theirs, _) in CONFIG_KEYS.items()}
     config["intermediate_size"] = settings.expand * settings.width
+    config["pad_vocab_size_multiple"] = 1  # else llama.cpp expects rows that are not there
     return config, {_PREFIX + name: tensor for name, tensor in weights.items()}
 
 
