@@ -45,22 +45,23 @@ IN_PEERS_ENVIRONMENT = ("gigatoken", "tokenizers")
 # Where a peer is known to differ: it reads U+2581 as a space, or finds special tokens in text.
 KNOWN_DIFFERENCES = {
     "sentencepiece": "\u2581",
-    "gigatoken": "\u2581|</?s>|<unk>|<pad>",
+    "gigatoken": r"\u2581|</?s>|<unk>|<pad>|\[(PAD|BOS|EOS|UNK|/?INST)\]|<\|\w+\|>",
     "tokenizers": "(?!)",
     "datatrove": r"<\|endoftext\|>",
 }
 
 
 def hashes(ids: np.ndarray, ends: np.ndarray) -> Iterator[int]:
-    documents = np.split(ids.astype(np.uint16), ends.astype(np.int64))[:-1]
-    return (xxhash.xxh3_64_intdigest(document) for document in documents)
+    documents = np.split(ids.astype(np.uint32), ends.astype(np.int64))[:-1]
+    return (xxhash.xxh3_64_intdigest(document[:-1]) for document in documents)
 
 
 def check_equal(corpus: Path, shards: Path, peer: str, out: Path) -> None:
     """Every document must have the same ids in both outputs, in whatever order."""
     theirs: Counter[int] = Counter()
     for path in out.glob("*.ds"):
-        theirs.update(hashes(np.fromfile(path, np.uint16), np.fromfile(f"{path}.index", np.int64)))
+        ends = np.fromfile(f"{path}.index", np.int64)
+        theirs.update(hashes(np.fromfile(path, f"u{path.stat().st_size // ends[-1]}"), ends))
     total, excused, reader = theirs.total(), 0, Shards(shards)
     for source, split in {(part.source, part.split) for part in CorpusManifest.read(corpus).parts}:
         sequence = reader.sequence(source, split)

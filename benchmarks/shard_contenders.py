@@ -1,4 +1,4 @@
-"""What `benchmarks.shard` times: each library's fastest loop from Parquet files to uint16 ids.
+"""What `benchmarks.shard` times: each library's fastest loop from Parquet files to a file of ids.
 
 This file is run by path, also by an interpreter that has other versions of the libraries:
 
@@ -20,13 +20,17 @@ from pathlib import Path
 import numpy as np
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-GPT2_EOD, SENTENCEPIECE_EOD = 50256, 2
+EOD = 0  # any id costs the same, and separators are not compared
 
 Encoded = tuple[np.ndarray, np.ndarray]  # flat ids, separators included, and lengths
 
 
 def parquet_files(folder: Path) -> list[Path]:
     return sorted(folder.rglob("*.parquet"))
+
+
+def id_type(vocab_size: int) -> type:
+    return np.uint16 if vocab_size <= 1 << 16 else np.uint32
 
 
 def write(batches: Iterable[Encoded], out: Path) -> None:
@@ -40,7 +44,7 @@ def write(batches: Iterable[Encoded], out: Path) -> None:
 
 
 def run_loop(
-    encode: Callable[[list[str]], list[np.ndarray]], eod: int, folder: Path, out: Path
+    encode: Callable[[list[str]], list[np.ndarray]], dtype: type, folder: Path, out: Path
 ) -> None:
     """A row group to a thread, so that reading and converting overlap with encoding."""
     import pyarrow.parquet as pq
@@ -48,9 +52,9 @@ def run_loop(
     def work(task: tuple[Path, int]) -> Encoded:
         table = pq.ParquetFile(task[0]).read_row_group(task[1], ["text"], use_threads=False)
         documents = encode(table["text"].to_pylist())
-        pieces = [np.array([eod], np.uint16)] * (2 * len(documents))
+        pieces = [np.array([EOD], dtype)] * (2 * len(documents))
         pieces[::2] = documents
-        ids = np.concatenate(pieces, dtype=np.uint16, casting="unsafe")
+        ids = np.concatenate(pieces, dtype=dtype, casting="unsafe")
         return ids, np.fromiter(map(len, documents), np.int64) + 1
 
     files = parquet_files(folder)
@@ -62,9 +66,8 @@ def run_loop(
 def sentencepiece(model: str, folder: Path, out: Path) -> None:
     from sentencepiece import SentencePieceProcessor
 
-    run_loop(
-        SentencePieceProcessor(model, num_threads=1).encode_as_numpy, SENTENCEPIECE_EOD, folder, out
-    )
+    processor = SentencePieceProcessor(model, num_threads=1)
+    run_loop(processor.encode_as_numpy, id_type(len(processor)), folder, out)
 
 
 def tokenizers(path: str, folder: Path, out: Path) -> None:
@@ -77,24 +80,25 @@ def tokenizers(path: str, folder: Path, out: Path) -> None:
         found = compiled.encode_batch(texts, add_special_tokens=False, encode_special_tokens=True)
         return [np.from_dlpack(encoding.ids_dlpack) for encoding in found]
 
-    run_loop(encode, GPT2_EOD, folder, out)
+    run_loop(encode, id_type(compiled.get_vocab_size()), folder, out)
 
 
 @cache  # when start-up is taken off, the noise of loading would drown a small source
 def load_gigatoken(model: str) -> object:
     from gigatoken import Tokenizer
 
-    return Tokenizer.from_sentencepiece(model)
+    return Tokenizer(model) if model.endswith(".json") else Tokenizer.from_sentencepiece(model)
 
 
 def gigatoken(model: str, folder: Path, out: Path) -> None:
     import awkward as ak
     from gigatoken import ParquetFileSource
 
-    found = load_gigatoken(model).encode_files(ParquetFileSource(parquet_files(folder)))
+    tokenizer = load_gigatoken(model)
+    found = tokenizer.encode_files(ParquetFileSource(parquet_files(folder)))
     lengths = ak.to_numpy(ak.num(found))
-    ids = ak.to_numpy(ak.flatten(found)).astype(np.uint16)
-    write([(np.insert(ids, np.cumsum(lengths), SENTENCEPIECE_EOD), lengths + 1)], out)
+    ids = ak.to_numpy(ak.flatten(found)).astype(id_type(tokenizer.vocab_size), copy=False)
+    write([(np.insert(ids, np.cumsum(lengths), EOD), lengths + 1)], out)
 
 
 def datatrove(path: str, folder: Path, out: Path) -> None:

@@ -1,11 +1,10 @@
 """Hand a `tokenizer.json` to the compiled encoder, if that is known to equal the library on it."""
 
-import operator
 from collections.abc import Callable, Collection
-from itertools import chain
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from lmprep.tokenize.byte_level import LETTERS, spelled_bytes
 from lmprep.tokenize.compiled.cutting.patterns import Members, read_pattern
@@ -42,7 +41,7 @@ def _refuse(present: dict[Obstacle, object]) -> None:
 
 
 def json_pieces(spec: Spec, hidden: Collection[str]) -> Pieces | Obstacle:
-    """No text gives the `hidden` tokens."""
+    """`spec` is from `plain_spec`. No text gives the `hidden` tokens."""
     model = spec["model"]
     splitters = _steps(spec.get("pre_tokenizer"), "pretokenizers")
     byte_level = any(step["type"] == "ByteLevel" for step in splitters)
@@ -76,46 +75,40 @@ class _Vocabulary:
     def __init__(self, spec: Spec, hidden: Collection[str]) -> None:
         self.ids: dict[str, int] = spec["model"]["vocab"]
         self._merges = spec["model"]["merges"]
-        numbers = np.fromiter(self.ids.values(), np.int64, len(self.ids))
+        numbers = self._numbers = np.fromiter(self.ids.values(), np.int64, len(self.ids))
         _refuse({Obstacle.IDS: not len(numbers) or np.bincount(numbers).max() > 1})
         tokens = np.full(numbers.max() + 1, "", object)
         tokens[numbers] = list(self.ids)
         tokens[[self.ids[each] for each in hidden if each in self.ids]] = ""
         self.tokens: list[str] = tokens.tolist()  # by id; empty if no text gives it
 
-        declared = spec.get("added_tokens", [])
-        added = [each for each in declared if not (each["special"] or each["content"] in hidden)]
+        added = [
+            token
+            for token in spec["added_tokens"]
+            if not token["special"] and token["content"] not in hidden
+        ]
         unusual = any(
             token["lstrip"] or token["rstrip"] or token["single_word"] or not token["content"]
             for token in added
         )
-        _refuse(
-            {Obstacle.ADDED_TOKENS: unusual, Obstacle.IDS: added and self._renumbered(declared)}
-        )
+        _refuse({Obstacle.ADDED_TOKENS: unusual})
         # The library matches the first before it normalises, and the second after.
         self.raw = {each["content"]: each["id"] for each in added if not each["normalized"]}
         self.normalised = {each["content"]: each["id"] for each in added if each["normalized"]}
 
-    def _renumbered(self, added: list[Spec]) -> bool:
-        """Whether the library may give the added tokens other ids than the file declares."""
-        new = [token["id"] for token in added if token["content"] not in self.ids]
-        moved = any(self.ids.get(token["content"], token["id"]) != token["id"] for token in added)
-        gaps = len(self.tokens) > len(self.ids)
-        return moved or (gaps and bool(new)) or new != [len(self.ids) + n for n in range(len(new))]
-
     def merges(self, spellings: Spellings) -> np.ndarray:
         """As `Bpe` takes them, less those with a token that no text gives."""
-        if self._merges and isinstance(self._merges[0], str):
-            parts = " ".join(self._merges).split(" ")
+        count = len(self._merges)
+        if count and isinstance(self._merges[0], str):
+            pairs = pc.split_pattern(pa.array(self._merges, pa.string()), " ")
         else:
-            parts = list(chain.from_iterable(self._merges))
-        lefts, rights, count = parts[::2], parts[1::2], len(self._merges)
-        _refuse({Obstacle.MERGES: len(parts) != 2 * count})
-        tokens = chain(lefts, rights, map(operator.add, lefts, rights))
-        try:
-            ids = np.fromiter(map(self.ids.__getitem__, tokens), np.int64).reshape(3, count)
-        except KeyError:
-            raise _UnfitError(Obstacle.MERGES) from None
+            pairs = pa.array(self._merges, pa.list_(pa.string()))
+        _refuse({Obstacle.MERGES: (np.diff(pairs.offsets) != 2).any()})
+        tokens = pa.concat_arrays([pairs.values, pc.binary_join(pairs, "")])
+        found = pc.index_in(tokens, pa.array(list(self.ids), pa.string()))
+        _refuse({Obstacle.MERGES: found.null_count})
+        parts, joined = np.split(self._numbers[found.to_numpy()], [2 * count])
+        ids = np.stack([parts[::2], parts[1::2], joined])
         spelled = np.diff(spellings.bounds) > 0
         return np.vstack([ids, np.arange(count)]).compress(spelled[ids].all(axis=0), axis=1)
 

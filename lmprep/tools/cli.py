@@ -1,5 +1,7 @@
 """The `lmprep` program: finds a command, and turns a user's mistake into a short message."""
 
+import atexit
+import gc
 import importlib
 import os
 import sys
@@ -72,4 +74,7 @@ def cli() -> None:
 
 
 def main() -> None:
+    # With the default of 700, reading a large tokenizer.json spends a second looking for garbage.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)  # nor does all memory need a last search
     cli(prog_name="lmprep")

@@ -12,7 +12,7 @@ from sentencepiece import SentencePieceProcessor
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from lmprep.errors import LmprepError
-from lmprep.tokenize.compiled import cache, encoder
+from lmprep.tokenize.compiled import batch, cache, encoder
 from lmprep.tokenize.compiled.pieces import Obstacle
 from lmprep.tokenize.sentencepiece_model import SentencePieceTokenizer
 from tests.tokenize.helpers import AWKWARD, encode_each, made_up_text, stock_model, texts
@@ -144,6 +144,17 @@ def test_chunks_of_every_length_around_the_limits(model_type):
 def test_huge_documents_and_huge_chunks(model_type):
     """A quadratic merge would never finish the last."""
     checker(stock_model(model_type))(["word " * 600_000, "x" * 300_000, "a" * 1_000_000])
+
+
+def test_working_memory_follows_the_longest_chunk_and_not_the_document():
+    def working_bytes(document):
+        text = batch.lay_out(pa.array([document]), np.array([False]))
+        SentencePieceTokenizer(stock_model(), "test.model")._compiled._cut(text)
+        work = batch.make_work(text, 2)
+        return sum(array.nbytes for array in work) / len(document)
+
+    assert working_bytes("the banana\0" * 100_000) < 4
+    assert 8 < working_bytes("a" * 1_000_000) < 12
 
 
 @both_types

@@ -185,6 +185,12 @@ def test_characters_of_every_category(name):
     check(["".join(chooser.choices(characters + PARTS * 10, k=6)) for _ in range(1000)])
 
 
+def test_added_tokens_have_the_ids_that_the_library_gives_and_not_the_declared_ones():
+    spec = make_spec("neox")
+    spec["added_tokens"].reverse()
+    checker(spec)([" " * size + "a" for size in range(12)])
+
+
 def test_text_never_gives_a_special_token_that_merges_could_make():
     spec = make_spec("llama3")
     special = spec["model"]["vocab"]["at"]
@@ -203,7 +209,6 @@ def test_text_never_gives_a_special_token_that_merges_could_make():
         (lambda spec: spec["pre_tokenizer"].update(add_prefix_space=True), Obstacle.SPACES),
         (lambda spec: spec.update(pre_tokenizer=split_by("(?:ab)+|.")), Obstacle.PATTERN),
         (lambda spec: spec["added_tokens"][1].update(lstrip=True), Obstacle.ADDED_TOKENS),
-        (lambda spec: spec["added_tokens"].reverse(), Obstacle.IDS),
         (
             lambda spec: spec["added_tokens"][-1].update(content="<K>K", normalized=False),
             Obstacle.ADDED_TOKENS,

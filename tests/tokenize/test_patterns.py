@@ -43,13 +43,13 @@ def chunks(rule, documents):
 
 def test_random_patterns_cut_as_re_does():
     chooser, tried = random.Random(0), 0
-    while tried < 150:
+    while tried < 60:
         pattern = read_pattern(source := random_pattern(chooser), members)
         if pattern and len(pattern.nodes) < 9:
             tried += 1
             sizes = [0, 1, 2, 3, 5, 8, 400]
             documents = ["".join(chooser.choices("aaabb é中", k=size)) for size in sizes]
-            documents.append("a" * 500)
+            documents += [documents[-1] * 40, "a" * 9000, documents[-1] * 20]  # several lanes
             expected = [list(filter(None, re.split(f"({source})", text))) for text in documents]
             assert list(chunks(PatternRule(pattern), documents)) == expected, source
 

@@ -1,5 +1,6 @@
 """The buffers of one call: documents in, ids out, and room to work."""
 
+import threading
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,9 @@ from lmprep.tokenize.compiled.machine import (
 MARGIN = 64  # spare bytes around the text and after the ids, as kernels read and write ahead
 BLOCK = 256  # chunks looked up at a time, and up to 63 more
 RING = 4096  # places whose scores `unigram` holds at once; more than the bytes of any piece
+_KEPT_BYTES = 24 << 20  # only the part in use takes memory
+
+_kept = threading.local()
 
 
 class Text(NamedTuple):
@@ -48,6 +52,20 @@ def check_utf8(texts: pa.Array) -> None:
         raise LmprepError(f"the text is not valid UTF-8 ({error}); ingest it again") from None
 
 
+def room(purpose: str, size: int) -> np.ndarray:
+    """Bytes that last until this thread asks for the same purpose again.
+
+    Fresh memory for every batch would take a tenth of the time, as the system clears it.
+    """
+    if size > _KEPT_BYTES:
+        pa.default_memory_pool().release_unused()  # what reading so large a batch left behind
+        return np.empty(size, np.uint8)
+    if not hasattr(_kept, purpose):
+        setattr(_kept, purpose, np.empty(_KEPT_BYTES, np.uint8))
+    kept: np.ndarray = getattr(_kept, purpose)
+    return kept[:size]
+
+
 def lay_out(texts: pa.Array, prefixed: np.ndarray) -> Text:
     """The documents, cut only at their starts and ends. Those in `prefixed` gain a space."""
     source, bounds = text_buffers(texts)
@@ -55,7 +73,8 @@ def lay_out(texts: pa.Array, prefixed: np.ndarray) -> Text:
     shifts = MARGIN + np.arange(len(texts))
     starts, stops = bounds[:-1] + shifts, bounds[1:] + shifts
     words = (stops[-1] + MARGIN) // 64 + 1
-    data = np.full(64 * words, ord(" "), np.uint8)
+    data = room("text", 64 * words)
+    data[:MARGIN] = data[stops] = data[stops[-1] :] = ord(" ")
     text = Text(data, starts - prefixed, stops, np.zeros(words, np.int64))
     _copy_documents(source, bounds, text)
     return text
@@ -77,7 +96,7 @@ def make_work(text: Text, id_bytes: int) -> Work:
     longest = 64 * (np.diff(np.flatnonzero(text.cuts), prepend=0).max() + 2)
     return Work(
         text=text.data,
-        ids=np.empty(id_bytes * (len(text.data) + 2 * len(text.stops)), np.uint8),
+        ids=room("ids", id_bytes * (len(text.data) + 2 * len(text.stops))),
         symbols=np.empty(longest, np.int32),
         ranks=np.empty(longest, np.int32),
         tree=np.empty(longest // 16, np.int64),

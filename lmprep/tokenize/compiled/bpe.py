@@ -17,7 +17,6 @@ from lmprep.tokenize.compiled.machine import (
     inlined,
     kernel,
     mixed,
-    prefetch,
     store,
     unsigned,
     wide,
@@ -32,8 +31,13 @@ _NO_RANK = (1 << 26) - 1
 _FREE = -1  # as a key; as a value it has `_NO_RANK`
 
 
+class Merges(NamedTuple):
+    table: np.ndarray  # int64 hash table: a key of two ids, then rank << 32 | the joined id
+    filter: np.ndarray  # uint8: by a key's hash, a bit that is clear for most pairs with no merge
+
+
 class BpeTables(NamedTuple):
-    merges: np.ndarray  # int64 hash table: a key of two ids, then rank << 32 | the joined id
+    merges: Merges
     characters: np.ndarray  # int32[code point]: its id + 1, or 0; empty if merging starts at bytes
     byte_ids: np.ndarray  # int32[byte]
     added: np.ndarray  # the trie of the added tokens
@@ -42,7 +46,8 @@ class BpeTables(NamedTuple):
 
 
 def make_bpe_tables(pieces: Pieces, model: Bpe, id_bytes: int) -> BpeTables:
-    merges = np.full(2 << (2 * model.merges.shape[1]).bit_length(), _FREE, np.int64)
+    slots = 1 << (2 * model.merges.shape[1]).bit_length()
+    merges = Merges(np.full(2 * slots + 2, _FREE, np.int64), np.zeros(slots, np.uint8))
     _add_merges(merges, np.ascontiguousarray(model.merges))
     characters = np.zeros(0 if model.characters is None else sys.maxunicode + 1, np.int32)
     for character, number in (model.characters or {}).items():
@@ -59,43 +64,50 @@ def make_bpe_tables(pieces: Pieces, model: Bpe, id_bytes: int) -> BpeTables:
 
 
 @kernel
-def _add_merges(table: np.ndarray, merges: np.ndarray) -> None:
-    for number in range(merges.shape[1]):
-        key = _key(merges[0, number], merges[1, number])
-        slot = _find(table, key)
-        table[slot], table[slot + 1] = key, merges[3, number] << 32 | merges[2, number]
+def _add_merges(merges: Merges, listed: np.ndarray) -> None:
+    for number in range(listed.shape[1]):
+        key = listed[0, number] << 32 | listed[1, number]
+        home, bit = _hash(merges, key)
+        merges.filter[home] |= 1 << bit
+        slot = _find(merges, key, 2 * home)
+        merges.table[slot] = key
+        merges.table[slot + 1] = listed[3, number] << 32 | listed[2, number]
 
 
 @inlined
-def _key(left: int, right: int) -> int:
-    """All pairs with an edge have one key, whose slot stays in the CPU's cache."""
-    return _EDGE if max(left, right) == _EDGE else left << 32 | right
+def _hash(merges: Merges, key: int) -> tuple[int, int]:
+    return mixed(key) >> 38 & len(merges.filter) - 1, mixed(key) >> 35 & 7
 
 
 @inlined
-def _home_slot(table: np.ndarray, key: int) -> int:
-    return mixed(key) >> 38 & len(table) - 2
+def _first_slot(merges: Merges, key: int) -> int:
+    """For most pairs with no merge it is a spare slot, which stays in the CPU's cache."""
+    home, bit = _hash(merges, key)
+    absent = (wide(merges.filter[unsigned(home)]) >> bit & 1) - 1
+    return 2 * (home & ~absent | len(merges.filter) & absent)
 
 
 @inlined
-def _find(table: np.ndarray, key: int) -> int:
-    """The slot that holds the key, or the free one where it would go."""
-    slot = _home_slot(table, key)
-    while (table[unsigned(slot)] != key) & (table[unsigned(slot)] != _FREE):
-        slot = slot + 2 & len(table) - 1
+def _find(merges: Merges, key: int, slot: int) -> int:
+    """From `slot` on, the one that holds the key, or the free one where it would go."""
+    while min(
+        unsigned(merges.table[unsigned(slot)] ^ key), unsigned(~merges.table[unsigned(slot)])
+    ):
+        slot = slot + 2 & 2 * len(merges.filter) - 1
     return slot
 
 
 @inlined
-def _pair_at(symbols: np.ndarray, left: int, right: int) -> int:
-    return _key(wide(symbols[unsigned(left)]), wide(symbols[unsigned(right)]))
+def _merge_of(merges: Merges, symbols: np.ndarray, left: int, right: int) -> int:
+    key = wide(symbols[unsigned(left)]) << 32 | symbols[unsigned(right)]
+    return wide(merges.table[unsigned(_find(merges, key, _first_slot(merges, key)) + 1)])
 
 
 @inlined
-def _offer(table: np.ndarray, ranks: np.ndarray, place: int, key: int) -> None:
+def _offer(merges: Merges, work: Work, left: int, right: int) -> None:
     """The place goes in the low bits, so that a group's least number names its best merge."""
-    rank = table[unsigned(_find(table, key) + 1)] >> 32 & _NO_RANK
-    ranks[unsigned(place)] = rank * _GROUP | place & _GROUP - 1
+    rank = _merge_of(merges, work.symbols, left, right) >> 32 & _NO_RANK
+    work.ranks[unsigned(left)] = rank * _GROUP | left & _GROUP - 1
 
 
 @inlined
@@ -104,12 +116,12 @@ def _after(symbols: np.ndarray, place: int) -> int:
 
 
 @inlined
-def _enter(work: Work, groups: int, group: int) -> None:
+def _enter(work: Work, end: int, group: int) -> None:
     """Carry a group's best merge up the tree, as rank << 32 | place."""
     first, least = group * _GROUP, np.int32(_EDGE)
-    for offset in range(_GROUP):
-        least = min(least, work.ranks[unsigned(first + offset)])
-    merge, index = wide(least) >> 5 << 32 | first | least & _GROUP - 1, groups + group
+    for place in range(first, min(first + _GROUP, end)):
+        least = min(least, work.ranks[unsigned(place)])
+    merge, index = wide(least) >> 5 << 32 | first | least & _GROUP - 1, (end >> 5) + 1 + group
     work.tree[unsigned(index)] = merge
     while index > 1:
         merge, index = min(merge, work.tree[unsigned(index ^ 1)]), index >> 1
@@ -133,29 +145,26 @@ def _first_symbols(tables: BpeTables, work: Work, start: int, stop: int) -> int:
 
 
 @inlined
-def _merge_all(table: np.ndarray, work: Work, end: int) -> None:
-    symbols, ranks, groups = work.symbols, work.ranks, end // _GROUP + 1
-    for place in range(groups * _GROUP):
-        ranks[place] = _EDGE
-    for place in range(2 * groups):
-        work.tree[place] = _NO_RANK << 32
+def _merge_all(merges: Merges, work: Work, end: int) -> None:
+    symbols, groups = work.symbols, (end >> 5) + 1
+    work.ranks[0] = work.ranks[end - 1] = _EDGE
     for place in range(1, end - 1):
-        _offer(table, ranks, place, _pair_at(symbols, place, place + 1))
+        _offer(merges, work, place, place + 1)
     for group in range(groups):
-        _enter(work, groups, group)
+        work.tree[group] = work.tree[groups + group] = _NO_RANK << 32
+    for group in range(groups):
+        _enter(work, end, group)
     while work.tree[1] < _NO_RANK << 32:
         place = work.tree[1] & 0xFFFFFFFF
         gone = _after(symbols, place)
         before, after = place - max(1, -wide(symbols[unsigned(place - 1)])), _after(symbols, gone)
-        joined = table[unsigned(_find(table, _pair_at(symbols, place, gone)) + 1)] & 0xFFFFFFFF
-        symbols[unsigned(place)], ranks[unsigned(gone)] = joined, _EDGE
+        symbols[unsigned(place)] = _merge_of(merges, symbols, place, gone) & 0xFFFFFFFF
         symbols[unsigned(place + 1)] = symbols[unsigned(after - 1)] = place - after
-        later = _pair_at(symbols, place, after)
-        prefetch(table, _home_slot(table, later))
-        _offer(table, ranks, before, _pair_at(symbols, before, place))
-        _offer(table, ranks, place, later)
+        work.ranks[unsigned(gone)] = _EDGE
+        _offer(merges, work, before, place)
+        _offer(merges, work, place, after)
         for group in range(before >> 5, (gone >> 5) + 1):
-            _enter(work, groups, group)
+            _enter(work, end, group)
 
 
 @inlined

@@ -60,7 +60,7 @@ class ChunkEncoder:
         bos_id, ends = -1 if bos_id is None else bos_id, np.empty(len(texts), np.int64)
         self._loop(self._tables, cache, text, work, make_block(), bos_id, eod_id, ends)
         lengths = np.diff(ends, prepend=0) // self._dtype.itemsize
-        return work.ids[: ends[-1]].view(self._dtype), lengths
+        return work.ids[: ends[-1]].view(self._dtype).copy(), lengths
 
     def _cut(self, text: Text) -> None:
         covered = np.zeros_like(text.cuts)

@@ -34,7 +34,7 @@ class Obstacle(Enum):
     AFFIXES = "marks the start or the end of words"
     MERGES = "merges in an unusual way"
     ADDED_TOKENS = "matches added tokens in an unusual way"
-    IDS = "has ids that are out of order or used twice"
+    IDS = "gives two tokens one id"
     PIECE_TYPES = "has unused pieces, or user-defined pieces in a unigram model"
     CHARACTERS = "has a piece with a character that is no piece"
     SCORES = "has scores above 0"

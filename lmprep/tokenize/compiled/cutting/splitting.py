@@ -6,7 +6,7 @@ import threading
 import numpy as np
 
 from lmprep.errors import LmprepError
-from lmprep.tokenize.compiled.batch import Text
+from lmprep.tokenize.compiled.batch import Text, room
 from lmprep.tokenize.compiled.cutting.automata import (
     KIND,
     KIND_AFTER_CUT,
@@ -15,6 +15,7 @@ from lmprep.tokenize.compiled.cutting.automata import (
 )
 from lmprep.tokenize.compiled.cutting.patterns import Pattern
 from lmprep.tokenize.compiled.machine import (
+    inlined,
     kernel,
     load,
     store,
@@ -25,7 +26,7 @@ from lmprep.tokenize.compiled.machine import (
 )
 from lmprep.tokenize.compiled.utf8 import EACH_BYTE, code_point, find_unlisted
 
-_LANES = 8
+_LANE_BYTES = 4160  # no power of two, or the lanes would compete for places in the CPU's cache
 # Times this, the lowest bits of eight bytes stand in the top byte.
 _GATHER = np.uint64(0x0102040810204080)
 
@@ -63,11 +64,9 @@ class PatternRule:
             raise LmprepError(
                 "the tokenizer's pattern tells too many kinds of character apart; simplify it"
             )
-        symbols, states = np.empty((2, len(text.data)), np.uint8)
+        symbols, states = room("symbols", len(text.data)), room("states", len(text.data))
         _spell(self._symbols, text.data, text.cuts, symbols)
-        _run(automata.backward, symbols, states, len(states) - 1, -1)
-        _run(automata.forward, states, symbols, 0, 1)
-        _mark_odd(symbols, text.cuts)
+        _cut(automata, symbols, states, text.cuts)
 
 
 @kernel
@@ -90,35 +89,50 @@ def _spell(by_point: np.ndarray, text: np.ndarray, cuts: np.ndarray, symbols: np
             bits = without_lowest(bits)
 
 
-@kernel
+@inlined
+def _step(table: np.ndarray, symbols: np.ndarray, states: np.ndarray, state: int, at: int) -> int:
+    states[unsigned(at)] = state = wide(table[unsigned(state << 8 | symbols[unsigned(at)])])
+    return state
+
+
+@inlined
 def _run(table: np.ndarray, symbols: np.ndarray, states: np.ndarray, first: int, way: int) -> None:
     """Write the state after each symbol from `first` on, going up or down as `way` says.
 
-    A look-up must wait for the one before it, so several stretches run side by side. Each starts
-    from a guess, and is then corrected until it agrees with what the guess gave.
+    A look-up must wait for the one before it, so eight lanes run side by side. Each starts from
+    a guess, and is then corrected until it agrees with what the guess gave.
     """
-    length = len(symbols) // _LANES
-    stride = way * length
-    for lane in range(_LANES):
-        states[first + lane * stride] = 0
-    for at in range(first + way, first + stride, way):
-        for lane in range(_LANES):
-            place = at + lane * stride
-            row = wide(states[unsigned(place - way)]) << 8
-            states[unsigned(place)] = table[unsigned(row | symbols[unsigned(place)])]
-    for lane in range(1, _LANES):
-        for place in range(first + lane * stride, first + (lane + 1) * stride, way):
-            state = table[wide(states[place - way]) << 8 | symbols[place]]
-            if state == states[place]:
-                break
-            states[place] = state
+    lane, state = way * _LANE_BYTES, wide(0)
+    blocks_end = first + len(symbols) // (8 * _LANE_BYTES) * 8 * lane
+    for block in range(first, blocks_end, 8 * lane):
+        a = b = c = d = e = f = g = h = wide(0)
+        for at in range(block, block + lane, way):
+            a = _step(table, symbols, states, a, at)
+            b = _step(table, symbols, states, b, at + lane)
+            c = _step(table, symbols, states, c, at + 2 * lane)
+            d = _step(table, symbols, states, d, at + 3 * lane)
+            e = _step(table, symbols, states, e, at + 4 * lane)
+            f = _step(table, symbols, states, f, at + 5 * lane)
+            g = _step(table, symbols, states, g, at + 6 * lane)
+            h = _step(table, symbols, states, h, at + 7 * lane)
+        for start in range(block, block + 8 * lane, lane):
+            for at in range(start, start + lane, way):
+                guessed = states[at]
+                state = _step(table, symbols, states, state, at)
+                if state == guessed:
+                    break
+            state = wide(states[start + lane - way])
+    for at in range(blocks_end, first + way * len(symbols), way):
+        state = _step(table, symbols, states, state, at)
 
 
 @kernel
-def _mark_odd(states: np.ndarray, cuts: np.ndarray) -> None:
+def _cut(automata: Automata, symbols: np.ndarray, states: np.ndarray, cuts: np.ndarray) -> None:
+    _run(automata.backward, symbols, states, len(states) - 1, wide(-1))
+    _run(automata.forward, states, symbols, wide(0), wide(1))
     for index in range(len(cuts)):
         bits = 0
         for first in range(0, 64, 8):
-            odd = unsigned(load(states, 64 * index + first) & EACH_BYTE)
+            odd = unsigned(load(symbols, 64 * index + first) & EACH_BYTE)
             bits |= wide(odd * _GATHER >> unsigned(56)) << first
         cuts[index] |= bits
