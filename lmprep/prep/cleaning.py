@@ -148,7 +148,7 @@ class Cleaner:
             [each.file.label for each in self._sections[first : last + 1]], pa.string()
         )
         columns = {"text": texts, "file": labels.take(sections - first), "row": rows}
-        for name in self._settings.kept_fields:
+        for name in bundle[0][1].columns:
             columns[name] = pa.concat_arrays([records.columns[name] for _, records in bundle])
         batch = pa.record_batch(columns | {"repaired": repaired})
 
@@ -206,15 +206,14 @@ class Cleaner:
             note = f"{file.label}, row {row}: a lone surrogate was replaced with U+FFFD"
         elif self._skip_faults:
             self.dropped[fault.reason] += 1
-            self._fieldless[section] += fault.reason != "wrong_type" and file.format != "text"
+            fieldless = fault.reason in ("missing", "malformed")
+            self._fieldless[section] += fieldless and file.format != "text"
             self._first_faults.setdefault(section, fault)
             note = f"{file.label}, {fault.place}: skipped as {fault.reason}: {fault.detail}"
         else:
-            option = (
-                ""
-                if fault.reason == "malformed"
-                else ", pass another --text-field, --ignore the file"
-            )
+            flag = "--chat [SOURCE=]FIELD" if self._settings.chat else "--text-field"
+            of_field = fault.reason in ("missing", "wrong_type")
+            option = f", pass another {flag}, --ignore the file" if of_field else ""
             raise LmprepError(
                 f"{file.location.shown}, {fault.place}: {fault.detail}. Fix the record{option}, "
                 "or pass --on-error skip to count and skip such records"

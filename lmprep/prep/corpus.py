@@ -24,7 +24,8 @@ Format = Literal["parquet", "arrow", "jsonl", "json", "csv", "tsv", "text", "wet
 
 # The columns of every part. Kept fields follow them.
 SCHEMA = pa.schema([("text", pa.large_string()), ("file", pa.string()), ("row", pa.int64())])
-FAULTS = ("missing", "wrong_type", "malformed")  # fatal, unless --on-error skip
+# Fatal, unless --on-error skip.
+FAULTS = ("missing", "wrong_type", "malformed", "unknown_role", "no_assistant_turn")
 # A record may be dropped for any reason. These are stored first, and others by name.
 _FIRST_REASONS = ("null", "empty", *FAULTS, "too_short", "duplicate", "near_duplicate", "excluded")
 WORK_FOLDER = ".lmprep-ingest"  # exists only while an ingest is unfinished
@@ -139,6 +140,7 @@ class ReadSettings(Record):
     dedup: Dedup = "none"
     exclude: str | None = None  # a hash of the excluded n-grams
     records: str | None = added(None)  # the path to them inside a JSON object
+    chat: str | None = added(None)  # the text field, if it holds conversations
     kept_fields: dict[str, KeptField] = added({})  # by the name of the column
 
 

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 from lmprep.errors import LmprepError
 from lmprep.prep.corpus import ReadSettings
 from lmprep.prep.readers.base import STRINGS, FileSection, RawBatch, kept_column
+from lmprep.prep.readers.chat import record_fields
 from lmprep.prep.readers.fields import Fault, TextFields, Value, no_such_field, top_name, value_at
 from lmprep.storage.streams import BLOCK_BYTES, compression_of, read_blocks, refuse_lfs_pointer
 
@@ -210,7 +211,7 @@ def _values(batch: pa.RecordBatch, path: str) -> list[Any] | pa.Array:
 
 
 def read(section: FileSection, settings: ReadSettings) -> Iterator[RawBatch]:
-    fields = TextFields(settings.text_fields)
+    fields = record_fields(settings)
     batches = _parquet_batches if section.file.format == "parquet" else _arrow_batches
     with _opened(section) as file:
         for row, batch in batches(section, file, settings):

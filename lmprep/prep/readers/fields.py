@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lmprep.errors import LmprepError, suggest
+from lmprep.prep.conversations import Conversation
 
 _LAYOUTS = (["text"], ["content"], ["translation"], ["question", "answers"], ["question", "answer"])
 STRING_END = "\x1e"  # between a record's strings, when all of them are taken
@@ -25,7 +26,8 @@ class Fault:
         return Fault(self.reason, self.detail, place)
 
 
-Value = str | bytes | None | Fault  # bytes are valid UTF-8; a str may hold lone surrogates
+# Bytes are valid UTF-8, and a str may hold lone surrogates. `read_records` gives no `Conversation`.
+Value = str | bytes | None | Fault | Conversation
 
 
 def detect_fields(names: Iterable[str]) -> list[str] | None:
@@ -124,6 +126,10 @@ class TextFields:
     def lacking(self, records: Sequence[dict[str, Any]]) -> list[str]:
         """The paths that none of `records` has."""
         return [p for p in self.paths if all(_lookup(r, p)[0] is _ABSENT for r in records)]
+
+    def may_hide_records(self, record: dict[str, Any]) -> bool:
+        """For a record that gives no text: whether a list in it could hold the real ones."""
+        return any(isinstance(value, list) for value in record.values())
 
     def text_of(self, record: dict[str, Any]) -> Value:
         if not self.paths:

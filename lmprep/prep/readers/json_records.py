@@ -17,6 +17,7 @@ from lmprep.prep.readers.base import (
     kept_columns,
     utf8_blocks,
 )
+from lmprep.prep.readers.chat import record_fields
 from lmprep.prep.readers.fields import Fault, TextFields, Value, describe, no_such_field
 from lmprep.prep.readers.json_parsing import JsonStream, parse_record
 from lmprep.storage.streams import BLOCK_BYTES
@@ -105,7 +106,7 @@ def _is_table_of_columns(record: dict[str, Any]) -> bool:
 def field_names(section: FileSection, settings: ReadSettings) -> list[str] | None:
     """The keys of the first records. Any text fields that were asked for must be among them."""
     values: list[Any] = []
-    fields, first_fault = TextFields(settings.text_fields), None
+    fields, first_fault = record_fields(settings), None
     for parsed in _parse(section, settings, []):
         if parsed.values and not values:
             first_fault = _text(parsed.values[0], parsed.lines[0], fields, strings=False)
@@ -136,7 +137,7 @@ def field_names(section: FileSection, settings: ReadSettings) -> list[str] | Non
 def _text(value: Any, line: int, fields: TextFields, *, strings: bool) -> Value:
     if isinstance(value, dict):
         record, value = value, fields.text_of(value)
-        if isinstance(value, Fault) and any(isinstance(each, list) for each in record.values()):
+        if isinstance(value, Fault) and fields.may_hide_records(record):
             hint = "; if a list in it holds the records, pass --records FIELD"
             value = Fault(value.reason, value.detail + hint)
     elif not isinstance(value, Fault) and not (strings and isinstance(value, str | None)):
@@ -155,7 +156,7 @@ def _plain_texts(values: list[Any], paths: list[str]) -> list[Value] | None:
 
 
 def read(section: FileSection, settings: ReadSettings) -> Iterator[RawBatch]:
-    fields, row = TextFields(settings.text_fields), section.first_row
+    fields, row = record_fields(settings), section.first_row
     strings = False  # whether the file is a list of bare texts
     only = [] if settings.kept_fields else fields.paths
     for values, lines, size in _parse(section, settings, only):

@@ -8,6 +8,7 @@ from lmprep.prep.corpus import Format, ReadSettings
 from lmprep.prep.file_names import ARCHIVES
 from lmprep.prep.readers import columnar, decoding, delimited, json_records, plain_text, wet
 from lmprep.prep.readers.base import FileSection, InputFile, RawBatch
+from lmprep.prep.readers.chat import with_turns
 from lmprep.prep.readers.fields import detect_fields, quoted_names
 from lmprep.storage.streams import BLOCK_BYTES, Location, compression_of, read_blocks
 
@@ -24,7 +25,13 @@ _READERS = {
 
 
 def read_records(section: FileSection, settings: ReadSettings) -> Iterator[RawBatch]:
-    return _READERS[section.file.format].read(section, settings)
+    if settings.chat and section.file.format in ("text", "wet"):
+        raise LmprepError(
+            f"{section.shown} is plain text, and --chat reads a field of records. Name the source "
+            f"that has conversations, as in --chat SOURCE={settings.chat}, or --ignore this file"
+        )
+    batches = _READERS[section.file.format].read(section, settings)
+    return map(with_turns, batches) if settings.chat else batches
 
 
 def choose_text_fields(files: Iterable[InputFile], settings: ReadSettings) -> list[str]:
