@@ -86,7 +86,7 @@ def test_a_model_beside_the_recipe_goes_through_every_command(project, command, 
     assert_identical(run := train(recipe, project.parent / "run"), unbroken)
 
     forget(monkeypatch, clean_path)
-    scores = json.loads(command("eval", run.folder, "--json").stdout)["sources"]
+    scores = json.loads(command("eval", run.folder, "--windows", 4, "--json").stdout)["sources"]
     assert scores["code"] == pytest.approx(run.evaluations()[12]["code"])
     flags = ["--prompt", "more than sixteen bytes", "--max-tokens", 20]
     assert command("sample", run.folder, *flags).stdout.startswith("more than sixteen bytes")
