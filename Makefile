@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PINS := requirements/pins.txt
 INSTALL := $(BIN)/pip install --quiet --constraint $(PINS)
-EXTRAS := 8bit,hf,http,ray,s3,tensorboard,trackio,wandb
+EXTRAS := 8bit,fasttext,hf,http,ray,s3,tensorboard,trackio,wandb
 DATA ?= bench-data/raw
 BENCHMARKS ?= shard ingest scaling batches plan checking step mamba families time_to_loss
 # These run a second time, with bounds checks on and with tokenizers 1.0.

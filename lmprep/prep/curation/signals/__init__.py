@@ -1,0 +1,1 @@
+"""Quantities that are computed from a text, for rules and expressions to test."""

@@ -1,0 +1,1 @@
+"""Compiled code that splits texts into words, and counts words and their n-grams."""
