@@ -45,7 +45,7 @@ IN_PEERS_ENVIRONMENT = ("gigatoken", "tokenizers")
 # Where a peer is known to differ: it reads U+2581 as a space, or finds special tokens in text.
 KNOWN_DIFFERENCES = {
     "sentencepiece": "\u2581",
-    "gigatoken": r"\u2581|</?s>|<unk>|<pad>|\[(PAD|BOS|EOS|UNK|/?INST)\]|<\|\w+\|>",
+    "gigatoken": r"\u2581|</?s>|<unk>|<pad>|\[/?[A-Z_]+\]|<\|\w+\|>",
     "tokenizers": "(?!)",
     "datatrove": r"<\|endoftext\|>",
 }
@@ -91,7 +91,8 @@ def run_script(
 
 
 def run_shard(args: argparse.Namespace, tokenizer: Path, corpus: Path) -> Cost:
-    return lmprep("shard", corpus, "--tokenizer", tokenizer, "-o", fresh_output(args, "lmprep"))
+    flags = ["--tokenizer", tokenizer, "--allow-lossy"]
+    return lmprep("shard", corpus, *flags, "-o", fresh_output(args, "lmprep"))
 
 
 def ingested(args: argparse.Namespace, raw: Path) -> Path:
