@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -10,6 +11,8 @@ from torch import Tensor
 from lmprep.models.base import LanguageModel
 from lmprep.models.registry import FAMILIES, resolve_model, settings_class
 from lmprep.models.settings import ModelSettings
+
+FAMILY_KEY = "lmprep_family"  # in an exported config.json, if the architecture does not tell
 
 Weights = dict[str, Tensor]
 # (settings, weights, seq_len) -> the contents of `config.json`, and the weights renamed.
@@ -35,10 +38,10 @@ def hugging_face_converter(family: type[ModelSettings]) -> Converter | None:
     return import_module(module).to_hugging_face if find_spec(module) else None
 
 
-def hugging_face_settings(config: dict[str, Any]) -> ModelSettings:
+def hugging_face_settings(config: dict[str, Any], folder: Path) -> ModelSettings:
     """The way back, from a converter's `config.json`. Any other raises ValueError or KeyError."""
-    for family in FAMILIES:
+    for family in [config[FAMILY_KEY]] if FAMILY_KEY in config else FAMILIES:
         module = _beside(settings_class(family), "hf")
         if find_spec(module) and (table := import_module(module).from_hugging_face(config)):
-            return resolve_model({"family": family} | table)
+            return resolve_model({"family": family} | table, folder)
     raise ValueError(f"no family is exported as {config['model_type']}")

@@ -18,6 +18,7 @@ FAMILIES = {
     "mamba": "MambaSettings",
     "neon": "NeonSettings",
     "trident": "TridentSettings",
+    "hf": "HfSettings",
 }
 
 _USER_FUNCTION = re.compile(r"\w+(\.\w+)*:\w+")
@@ -45,7 +46,7 @@ def resolve_model(table: dict[str, Any], folder: Path = Path()) -> ModelSettings
             '(name your own model as "package.module:build")'
         )
     settings = settings_class(family)
-    preset = table.get("preset", "tiny")
+    preset = table.get("preset", settings.model_fields["preset"].default)
     if not isinstance(preset, str) or preset not in settings.PRESETS:
         raise LmprepError(
             f"model.preset: {family} has no preset {preset!r}; "

@@ -1,18 +1,22 @@
 """All the stages in a row, in one folder."""
 
+import os
+from pathlib import Path
 from typing import Any
 
 import lmprep
+from lmprep.curriculum.planning.shard_checks import expects_bos
 from lmprep.curriculum.recipe.tables import Overrides, RecipeError, override_list
-from lmprep.curriculum.starter.first_recipe import init_recipe
+from lmprep.curriculum.starter.first_recipe import init_recipe, published_model
 from lmprep.errors import LmprepError
 from lmprep.prep.inputs.options import Paths
 from lmprep.progress import note
+from lmprep.shards.manifest import ShardsManifest
 from lmprep.shards.write.shard import shard
 from lmprep.storage.files import StrPath
 from lmprep.storage.manifests import folder_kind
 from lmprep.tokenize.training import train_tokenizer
-from lmprep.tools.rerun import Stages, check_rerun, note_sizing
+from lmprep.tools.rerun import Stages, TokenizerChoice, check_rerun, check_same_model, note_sizing
 from lmprep.train.result import TrainResult
 from lmprep.units import format_count, parse_count
 
@@ -22,34 +26,41 @@ def run(
     out: StrPath,
     *,
     tokenizer: StrPath | None = None,
+    split_rule: str | None = None,
     vocab_size: int | str | None = None,
     allow_lossy: bool = False,
     preset: str | None = None,
+    pretrained: StrPath | None = None,
     max_tokens: int | str | None = None,
     overrides: Overrides = (),
     **ingest_options: Any,
 ) -> TrainResult:
     """From text to a model: makes `out`/{corpus,tokenizer,shards,recipe.toml,run}.
 
-    Without `tokenizer`, one is trained. Other options are those of `init_recipe`, `train_model`
-    and `ingest`. A second call resumes, and keeps the recipe with any edits; one that asks
-    for another run is refused. Returns what `train_model` does.
+    Without `tokenizer`, that of the `pretrained` model is used, or else one is trained. Other
+    options are those of `ingest`, `shard`, `init_recipe` and `train_model`. A second call resumes,
+    and keeps the recipe with any edits; one that asks for another run is refused. Returns what
+    `train_model` does.
     """
-    if tokenizer is not None and vocab_size is not None:
-        raise LmprepError("--vocab-size is for training a tokenizer; leave it or --tokenizer out")
     budget = None if max_tokens is None else parse_count(max_tokens)
     size = None if vocab_size is None else parse_count(vocab_size)
+    choice = _checked_choice(TokenizerChoice(tokenizer, split_rule, size), pretrained)
     stages, replace = Stages.inside(out), bool(ingest_options.get("replace"))
     corpus, shards, recipe, run_folder = stages.corpus, stages.shards, stages.recipe, stages.run
     sizes: dict[str, Any] = {"preset": preset, "max_tokens": budget}
-    check_rerun(stages, inputs, ingest_options, tokenizer=tokenizer, vocab_size=size, **sizes)
     begun = folder_kind(run_folder)
+    if begun or not replace:
+        check_same_model(stages, pretrained)
+    if pretrained is not None:
+        choice = _for_published(choice, stages, pretrained, preset)
+    check_rerun(stages, inputs, ingest_options, choice, **sizes)
 
     sources = lmprep.ingest(inputs, corpus, **ingest_options)["sources"]
     kept = sum(counts["kept"] for counts in sources.values())
     note(f"{corpus}: {kept:,} {'document' if kept == 1 else 'documents'} in {', '.join(sources)}")
 
-    if tokenizer is None:
+    tokenizer = choice.tokenizer
+    if tokenizer is None and not choice.from_shards:
         tokenizer = stages.tokenizer
         # More text would give another vocabulary, which the model under way could not read.
         if begun and folder_kind(tokenizer):
@@ -60,15 +71,14 @@ def run(
 
     shared = ingest_options.keys() & {"workers", "engine", "replace", "prune"}
     options = {key: ingest_options[key] for key in shared}
-    tokens = shard(corpus, shards, tokenizer=tokenizer, allow_lossy=allow_lossy, **options)[
-        "tokens"
-    ]
+    options |= {"split_rule": choice.split_rule, "bos": choice.bos, "allow_lossy": allow_lossy}
+    tokens = shard(corpus, shards, tokenizer=tokenizer, **options)["tokens"]
     note(f"{shards}: {format_count(tokens)} tokens")
 
     if recipe.exists() and not replace:
         note(f"{recipe}: kept as it is")
     else:
-        steps = init_recipe(shards, recipe, force=True, **sizes)["steps"]
+        steps = init_recipe(shards, recipe, force=True, pretrained=pretrained, **sizes)["steps"]
         note_sizing(recipe, **sizes)
         note(f"{recipe}: {steps:,} steps")
 
@@ -79,3 +89,26 @@ def run(
             raise
         command = stages.amend_command(*override_list(overrides))
         raise LmprepError(f"{error}\n`lmprep run` only resumes. To amend:\n  {command}") from None
+
+
+def _checked_choice(flags: TokenizerChoice, pretrained: StrPath | None) -> TokenizerChoice:
+    for flag, given in ("--tokenizer", flags.tokenizer), ("--pretrained", pretrained):
+        if given is not None and flags.vocab_size is not None:
+            raise LmprepError(f"--vocab-size is for training a tokenizer; leave it or {flag} out")
+    if flags.split_rule is not None and flags.tokenizer is None and pretrained is None:
+        raise LmprepError("--split-rule is for a --tokenizer that you bring; leave it out")
+    return flags
+
+
+def _for_published(
+    flags: TokenizerChoice, stages: Stages, pretrained: StrPath, preset: str | None
+) -> TokenizerChoice:
+    """A resume takes the model's tokenizer from the shards, and so does not need the Hub."""
+    if folder_kind(stages.run) and folder_kind(stages.shards):
+        bos = bool(ShardsManifest.read(stages.shards).settings.get("bos"))
+        if flags.tokenizer is None:
+            return TokenizerChoice(None, None, None, bos, from_shards=True)
+        return flags._replace(bos=bos)
+    published_model(pretrained, preset)  # a wrong name is refused before any work
+    bos = expects_bos(os.fspath(pretrained), Path())
+    return flags._replace(tokenizer=flags.tokenizer or pretrained, bos=bos)

@@ -1,17 +1,18 @@
 """A second `lmprep run` in one folder resumes it. Whatever asks for more is refused here, first."""
 
 import json
+import os
 import shlex
 import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lmprep.curriculum.recipe.settings import BUDGET_KEYS
 from lmprep.curriculum.recipe.tables import inner_table, read_table
-from lmprep.curriculum.starter.first_recipe import init_recipe
+from lmprep.curriculum.starter.first_recipe import init_recipe, name_in_recipe
 from lmprep.errors import LmprepError, listed
 from lmprep.prep.corpus import CorpusManifest
 from lmprep.prep.inputs.options import Paths, as_list
@@ -45,6 +46,16 @@ class Stages:
         return _command("train", self.recipe, "-o", self.run, "--amend", *sets)
 
 
+class TokenizerChoice(NamedTuple):
+    """The flags that choose a tokenizer. Without `tokenizer`, it is the one that `run` trains."""
+
+    tokenizer: StrPath | None
+    split_rule: str | None
+    vocab_size: int | None
+    bos: bool = False
+    from_shards: bool = False  # the one that the shards carry is kept
+
+
 def _command(*words: object) -> str:
     return f"lmprep {shlex.join(map(str, words))}"
 
@@ -74,13 +85,27 @@ def _sized_otherwise(stages: Stages, preset: str | None, max_tokens: int | None)
     return [] if same else list(given)
 
 
-def _has_other_tokenizer(stages: Stages, tokenizer: StrPath | None, vocab_size: int | None) -> bool:
-    if tokenizer is not None:
-        info = load_tokenizer(tokenizer).info
+def check_same_model(stages: Stages, pretrained: StrPath | None) -> None:
+    if pretrained is None or not stages.recipe.exists():
+        return
+    stored = inner_table(read_table(stages.recipe), "model").get("pretrained")
+    moved = os.path.relpath(Path(pretrained).resolve(), stages.recipe.parent.resolve())
+    if stored not in (name_in_recipe(pretrained, stages.recipe), moved):
+        raise LmprepError(
+            f"{stages.recipe} was not made with --pretrained {pretrained}; give the earlier flags "
+            "to resume, or name a new folder with -o"
+        )
+
+
+def _has_other_tokenizer(stages: Stages, choice: TokenizerChoice) -> bool:
+    if choice.from_shards:
+        return False
+    if choice.tokenizer is not None:
+        info = load_tokenizer(choice.tokenizer, split_rule=choice.split_rule).info
     elif folder_kind(stages.tokenizer):
         trained = TokenizerManifest.read(stages.tokenizer)
         info = trained.tokenizer
-        if vocab_size not in (None, trained.settings.vocab_size, info.vocab_size):
+        if choice.vocab_size not in (None, trained.settings.vocab_size, info.vocab_size):
             return True
     else:
         return True
@@ -111,9 +136,8 @@ def check_rerun(
     stages: Stages,
     inputs: Paths,
     ingest_options: Mapping[str, Any],
+    choice: TokenizerChoice,
     *,
-    tokenizer: StrPath | None,
-    vocab_size: int | None,
     preset: str | None,
     max_tokens: int | None,
 ) -> None:
@@ -128,10 +152,10 @@ def check_rerun(
     sharded = folder_kind(stages.corpus) and folder_kind(stages.shards)
     if not (sharded and (begun or stages.recipe.exists())):
         return
-    if _has_other_tokenizer(stages, tokenizer, vocab_size):
+    if _has_other_tokenizer(stages, choice):
         raise LmprepError(
-            f"{out} was made with another --tokenizer or --vocab-size; give the earlier one to "
-            f"resume, or {afresh}"
+            f"{out} was made with another --tokenizer or --vocab-size, or with --pretrained; "
+            f"give the earlier one to resume, or {afresh}"
         )
     if other := _sized_otherwise(stages, preset, max_tokens):
         names = " and ".join(f"--{key.replace('_', '-')}" for key in other)
@@ -144,10 +168,11 @@ def check_rerun(
     if new := _new_inputs(stages.corpus, inputs, ingest_options):
         fix = f"To start again with them, {afresh}"
         if begun:
+            named = ["--tokenizer", choice.tokenizer or stages.tokenizer] * (not choice.from_shards)
+            flags = named + ["--bos"] * choice.bos
             commands = [
                 _command("ingest", "NEW_SOURCE=PATH", "-o", stages.corpus),
-                _command("shard", stages.corpus, "--tokenizer", tokenizer or stages.tokenizer)
-                + f" -o {shlex.quote(str(stages.shards))}",
+                _command("shard", stages.corpus, *flags, "-o", stages.shards),
                 stages.amend_command("train.tokens=N"),
             ]
             fix += f". To train on, add them as a new source:{listed(commands)}"

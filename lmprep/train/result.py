@@ -23,6 +23,7 @@ class TrainResult(ModelSize):
     eval_after: HeldOutScores
     eval_after_step: int | None
     overall: SourceScore | None  # of `eval_after`
+    got_worse: bool  # whether the overall held-out loss is above that of the starting weights
     ledger: Ledger
 
 
@@ -36,6 +37,20 @@ def size_of(run: StoredRun) -> ModelSize:
         return model_size(start["parameters"], embedding, head, tokens)
     size = curriculum.recipe.model.size(curriculum.vocab_size, tokens)
     return {**size, "parameters": start.get("parameters", size["parameters"])}
+
+
+def _worsening(before: HeldOutScores, after: HeldOutScores) -> str | None:
+    """Says so if the loss has risen, over the sources that both evaluations have."""
+    both = [name for name in after if name in before]
+    first, last = (overall_score({n: scores[n] for n in both}) for scores in (before, after))
+    if not (first and last) or last["loss"] <= first["loss"]:
+        return None
+    risen = [name for name in both if after[name]["loss"] > before[name]["loss"]]
+    return (
+        f"training has made the model worse: its held-out loss was {first['loss']:.4f} at the "
+        f"start, and is now {last['loss']:.4f} (it rose on {', '.join(risen)}). Try a lower "
+        "optimizer.lr, a larger train.batch_size or fewer epochs"
+    )
 
 
 def read_result(
@@ -55,6 +70,9 @@ def read_result(
         )
     if skipped:
         warn(f"{skipped:,} of {step:,} steps were skipped; the ledger has their tokens")
+    before = held_out[min(held_out)] if held_out else {}
+    if worsening := _worsening(before, after):
+        warn(worsening)
     return {
         "steps": step,
         "total_steps": steps,
@@ -63,10 +81,11 @@ def read_result(
         "checkpoint": str(checkpoint),
         "stopped_by": None if step == steps else signal_name or "stop_after",
         "dry_run": False,
-        "eval_before": held_out[min(held_out)] if held_out else {},
+        "eval_before": before,
         "eval_after": after,
         "eval_after_step": last,
         "overall": overall_score(after),
+        "got_worse": worsening is not None,
         **size_of(run),
         "ledger": ledger_at(curriculum, step, progress.skipped),
     }

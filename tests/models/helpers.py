@@ -1,5 +1,6 @@
 """Toy models, in float64 and with noise on every weight."""
 
+import json
 import random
 
 import torch
@@ -28,6 +29,13 @@ TOY = {
     },
 }
 VOCAB = 257
+HF_SIZES = {
+    "vocab_size": VOCAB,
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+}
 WORDS = [
     "the",
     "of",
@@ -49,9 +57,15 @@ def texts(count, seed, words=30):
     return [" ".join(chance.choices(WORDS, k=chance.randint(3, words))) + "." for _ in range(count)]
 
 
+def least_table(family):
+    """The shortest `[model]` of a family. `hf` has no sizes of its own."""
+    config = json.dumps({"model_type": "gpt_neox", **HF_SIZES})
+    return {"family": family} | ({"config": config, "from_scratch": True} if family == "hf" else {})
+
+
 def fresh_model(family, *, token_ids=VOCAB, seq_len=256, **keys):
     torch.manual_seed(0)
-    settings = resolve_model({"family": family, **keys})
+    settings = resolve_model(least_table(family) | keys)
     return build_model(settings, vocab_size=token_ids, seq_len=seq_len, eod_id=256)
 
 

@@ -11,6 +11,7 @@ from lmprep.curriculum.recipe.training_settings import (
 )
 from lmprep.models.gpt.settings import GptSettings
 from lmprep.models.registry import FAMILIES, resolve_model
+from tests.models.helpers import least_table
 
 
 def defaults(table, name=None, steps=100, batch_tokens=2048):
@@ -24,7 +25,7 @@ def defaults(table, name=None, steps=100, batch_tokens=2048):
     st.integers(1, 10**8),
 )
 def test_defaults_are_valid_for_any_run(family, name, steps, batch_tokens):
-    tables = defaults({"family": family}, name, steps, batch_tokens)
+    tables = defaults(least_table(family), name, steps, batch_tokens)
     optimizer = OptimizerSettings(**tables["optimizer"])
     assert optimizer.name == (name or ("muon" if family == "gpt" else "adamw"))
     assert optimizer.lr > 0

@@ -5,6 +5,7 @@ import pytest
 
 from lmprep.errors import LmprepError
 from lmprep.models.registry import FAMILIES, resolve_model, settings_class
+from tests.models.helpers import least_table
 
 PRESETS = [(family, preset) for family in FAMILIES for preset in settings_class(family).PRESETS]
 
@@ -16,7 +17,7 @@ def test_the_default_is_a_tiny_gpt():
 
 @pytest.mark.parametrize(("family", "preset"), PRESETS)
 def test_every_preset_has_no_fault_and_survives_being_stored(family, preset):
-    model = resolve_model({"family": family, "preset": preset})
+    model = resolve_model(least_table(family) | {"preset": preset})
     assert model.faults(vocab_size=257, seq_len=256) == []
     assert resolve_model(model.model_dump(mode="json")) == model
 

@@ -15,6 +15,7 @@ from lmprep.tokenize.training import train_tokenizer
 from lmprep.train.checkpoints import load_model
 from lmprep.train.evaluation.sampling import sample
 from lmprep.train.export.exporting import ExportManifest, export_model
+from tests.models.helpers import least_table
 from tests.shards.helpers import folder_bytes
 from tests.train.helpers import ROOT, SMALL_GPT, tensors, tiny_shards, train, write_recipe
 
@@ -86,13 +87,13 @@ def test_stock_transformers_gives_the_same_ids_logits_and_text(tmp_path, kind, b
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_safetensors_export_is_enough_to_rebuild_any_family(shards, tmp_path, family):
-    recipe = write_recipe(tmp_path, shards, model={"family": family}, train={"steps": 2})
+    recipe = write_recipe(tmp_path, shards, model=least_table(family), train={"steps": 2})
     run = train(recipe, tmp_path / "run")
     export_model(run.folder, tmp_path / "out", format="safetensors")
     config = json.loads((tmp_path / "out/config.json").read_text())
     assert config.pop("bos_id") is None
     rebuilt = build_model(resolve_model(config.pop("model")), **config).eval()
-    rebuilt.load_state_dict(load_file(tmp_path / "out/model.safetensors"))
+    getattr(rebuilt, "net", rebuilt).load_state_dict(load_file(tmp_path / "out/model.safetensors"))
     ids = torch.tensor([list(b"the cat sat")])
     assert torch.equal(rebuilt.logits(ids), load_model(run.folder, CPU)[0].logits(ids))
 

@@ -13,6 +13,7 @@ from lmprep.curriculum.recipe.sharing import shared_settings
 from lmprep.models.building import build_model
 from lmprep.models.registry import FAMILIES, resolve_model
 from lmprep.train.learner_setup import vocabulary_weights
+from tests.models.helpers import least_table
 from tests.shards.helpers import folder_bytes, make_shards
 from tests.tokenize.helpers import made_up_text, write_byte_level
 from tests.train.helpers import train, write_recipe
@@ -103,6 +104,6 @@ def test_the_card_has_the_ledger_the_scores_and_the_settings(tmp_path):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_formulas_for_embedding_and_head_count_the_real_weights(family):
-    settings = resolve_model({"family": family})
+    settings = resolve_model(least_table(family))
     model = build_model(settings, vocab_size=257, seq_len=16, eod_id=256)
     assert settings.vocabulary_weights(257) == vocabulary_weights(model)

@@ -19,7 +19,7 @@ from lmprep.curriculum.order.pinning import (
 from lmprep.curriculum.order.plan import ORDER_VERSION, Amendment, Pin, Plan
 from lmprep.curriculum.planning import amending, intent
 from lmprep.curriculum.planning.segments import PlanRequest, lay_out
-from lmprep.curriculum.planning.shard_checks import pretrained_faults
+from lmprep.curriculum.planning.shard_checks import pretrained_faults, pretrained_warnings
 from lmprep.curriculum.planning.shortage import shortage_faults
 from lmprep.curriculum.recipe.checks import Draft, checked, read_draft
 from lmprep.curriculum.recipe.idle_keys import idle_key_faults
@@ -120,6 +120,7 @@ def prepare_table(
         work.faults += intent.source_faults(recipe, written, planned, parent, work.homes)
     if recipe and folders and not parent:
         work.faults += pretrained_faults(recipe.model, recipe_folder, folders)
+        work.warnings += pretrained_warnings(recipe.model, recipe_folder, folders)
     if work.faults:
         raise RecipeError(path, work.faults)
     assert recipe and planned

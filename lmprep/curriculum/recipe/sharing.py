@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 WITHHELD_KEY = "withheld_keys"  # how many keys of a user's own model were left out
 
-_NAMES = ("family", "preset", "name")
+_NAMES = ("family", "preset", "name", "config")  # the last is of `hf`, which drops its paths
 
 
 def _choices(annotation: Any) -> set[Any]:

@@ -17,6 +17,7 @@ from lmprep.curriculum.starter.presets.base import Preset, Sizing
 from lmprep.curriculum.starter.presets.registry import PRESETS
 from lmprep.curriculum.starter.recipe_text import recipe_text
 from lmprep.errors import LmprepError, suggest
+from lmprep.models.hf.settings import HfSettings
 from lmprep.models.registry import resolve_model
 from lmprep.shards.reader import Shards
 from lmprep.storage.files import StrPath, write_atomic
@@ -26,6 +27,7 @@ from lmprep.units import parse_count
 _SIZES = {"tiny": 256, "20m": 512, "50m": 1024, "124m": 1024, "350m": 2048, "1b": 2048}
 _TOKENS_PER_PARAMETER = 20  # the usual rule for the best loss at a given cost
 _MICRO_BATCH_TOKENS = 16384
+_PUBLISHED_SEQ_LEN = 1024
 _ENOUGH_STEPS = 50  # with fewer, batches shrink
 _FEWEST_STEPS = 20  # with fewer even then, the data repeats
 
@@ -45,19 +47,22 @@ def init_recipe(
     out: StrPath,
     *,
     preset: str | None = None,
+    pretrained: StrPath | None = None,
     max_tokens: int | str | None = None,
     force: bool = False,
 ) -> InitResult:
     """Write a commented recipe for one pass over one or more shard folders.
 
     The model and the batch suit the amount of data, or `max_tokens` if that is less. `preset`
-    names a ready recipe to start from instead. A different file at `out` is only replaced with
-    `force`. Returns the recipe's path and its main sizes.
+    names a ready recipe to start from instead, and `pretrained` a published model to go on
+    training. A different file at `out` is only replaced with `force`. Returns the recipe's
+    path and its main sizes.
     """
     path = Path(out)
     names = [shards] if isinstance(shards, str | os.PathLike) else shards
     if preset is not None and preset not in PRESETS:
         raise LmprepError(f"unknown preset {preset!r}; {suggest(preset, PRESETS)}")
+    published = published_model(pretrained, preset)
     max_tokens = None if max_tokens is None else parse_count(max_tokens)
     if max_tokens is not None and max_tokens < 1:
         raise LmprepError(f"max_tokens is {max_tokens}; it must be at least 1")
@@ -68,6 +73,8 @@ def init_recipe(
         raise LmprepError("\n".join(faults) or "name a shard folder")
 
     chosen = PRESETS[preset] if preset else _by_size(folders, max_tokens)
+    if pretrained and published:
+        chosen = _around(published, name_in_recipe(pretrained, path), chosen)
     table = _fitted(chosen, folders, max_tokens)
     if not preset:  # it keeps its meaning when the user changes the batch size
         steps = table["train"].pop("steps")
@@ -80,7 +87,8 @@ def init_recipe(
     try:
         curriculum = prepare_table(table, path)
     except RecipeError as error:
-        lines = [f"the preset {preset or 'by size'} does not suit these shards:", *error.faults]
+        choice = pretrained or f"the preset {preset or 'by size'}"
+        lines = [f"{choice} does not suit these shards:", *error.faults]
         raise LmprepError("\n  ".join(lines)) from None
     content = recipe_text(table, curriculum, chosen.summary).encode()
     if force or not path.exists():
@@ -125,9 +133,45 @@ def _by_size(folders: list[Shards], max_tokens: int | None) -> Preset:
     )
 
 
-def _cadence(sizing: Sizing) -> Table:
+def published_model(pretrained: StrPath | None, preset: str | None) -> HfSettings | None:
+    """What `--pretrained` names. A folder is relative to the working directory."""
+    if pretrained is None:
+        return None
+    if preset is not None:
+        raise LmprepError("--preset and --pretrained each choose the model; leave one out")
+    settings = resolve_model({"family": "hf", "pretrained": os.fspath(pretrained)})
+    assert isinstance(settings, HfSettings)
+    return settings
+
+
+def name_in_recipe(pretrained: StrPath, recipe: Path) -> str:
+    folder = Path(pretrained).expanduser()
+    if not folder.is_dir():
+        return os.fspath(pretrained)
+    return os.path.relpath(folder.resolve(), recipe.parent.resolve())
+
+
+def _around(model: HfSettings, name: str, by_size: Preset) -> Preset:
+    """A published model in place of the `gpt`. It is far larger than such data would call for."""
+    seq_len = min(model.context or _PUBLISHED_SEQ_LEN, _PUBLISHED_SEQ_LEN)
+
+    def tables(sizing: Sizing) -> Table:
+        windows = min(max(sizing.steps * sizing.batch_size // 50, 8), 64)
+        return merged(_cadence(sizing, 2 * _PUBLISHED_SEQ_LEN), {"eval": {"windows": windows}})
+
+    return replace(
+        by_size,
+        summary="A published model goes on training. The batch suits the number of tokens.",
+        model={"family": "hf", "pretrained": name},
+        seq_len=seq_len,
+        batch_size=max(by_size.batch_size * by_size.seq_len // seq_len, 4),
+        tables=tables,
+    )
+
+
+def _cadence(sizing: Sizing, micro_batch_tokens: int = _MICRO_BATCH_TOKENS) -> Table:
     every = min(max(sizing.steps // 400 * 100, 100), 1000)
-    rows = min(sizing.batch_size, _MICRO_BATCH_TOKENS // sizing.seq_len)
+    rows = min(sizing.batch_size, micro_batch_tokens // sizing.seq_len)
     return {
         "train": {"micro_batch_size": rows} if rows < sizing.batch_size else {},
         "checkpoint": {"every_steps": every},

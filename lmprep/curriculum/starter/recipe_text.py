@@ -63,7 +63,7 @@ def _entries(settings: BaseModel, name: str, given: Table) -> Iterator[str]:
     for key, value in given.items():
         yield from _entry(settings, key, value)
     for key in _OFFERED[name]:
-        if key not in given:
+        if key not in given and key in type(settings).model_fields:
             shown = _EXAMPLES[key] if (value := getattr(settings, key)) is None else value
             yield from _entry(settings, key, shown, active=False)
 

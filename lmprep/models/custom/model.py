@@ -9,20 +9,20 @@ import torch
 from torch import Tensor, nn
 
 from lmprep.errors import LmprepError, suggest
-from lmprep.models.base import IGNORE, LanguageModel, ModelInput, ModelOutput, Role
+from lmprep.models.base import IGNORE, LanguageModel, ModelInput, ModelOutput
 from lmprep.models.custom.settings import CustomSettings
 from lmprep.models.shared.loss import logits_loss
+from lmprep.models.shared.wrapping import WrappedModel, parameter_count
 
 
-class CustomModel(LanguageModel):
+class CustomModel(WrappedModel):
     may_skip_parameters = True
 
     def __init__(
         self, settings: CustomSettings, module: nn.Module, vocab_size: int, seq_len: int
     ) -> None:
-        super().__init__()
-        self.settings, self.name = settings, settings.family
-        self.net, self.vocab_size, self.seq_len = module, vocab_size, seq_len
+        super().__init__(module, vocab_size)
+        self.settings, self.name, self.seq_len = settings, settings.family, seq_len
 
     def score(self, rows: ModelInput) -> ModelOutput:
         input_ids, target_ids = rows.input_ids, rows.target_ids
@@ -66,35 +66,6 @@ class CustomModel(LanguageModel):
         context = context[:, -self.seq_len :]
         return self.logits(context)[:, -1], context
 
-    def roles(self) -> dict[str, Role]:
-        """Told from the types of the layers: the head is the last one of vocabulary size."""
-        layers = list(self.modules())
-        linear = [layer for layer in layers if isinstance(layer, nn.Linear)]
-        heads = [layer for layer in linear if layer.out_features >= self.vocab_size][-1:]
-        known: dict[int, Role] = {id(layer.weight): "head" for layer in heads}
-        for layer in layers:
-            if isinstance(layer, nn.Embedding):
-                known[id(layer.weight)] = "embedding"
-        return {
-            name: known.get(id(parameter), "matrix" if parameter.ndim == 2 else "other")
-            for name, parameter in self.named_parameters()
-        }
-
-    def repeated_blocks(self) -> list[nn.Module]:
-        """The members of the largest `nn.ModuleList` whose members are all of one class."""
-        lists = [
-            found
-            for found in self.modules()
-            if isinstance(found, nn.ModuleList)
-            and len({type(block) for block in found}) == 1
-            and not isinstance(found[0], nn.ModuleList | nn.ModuleDict)
-        ]
-        return list(max(lists, key=_parameter_count, default=[]))
-
-
-def _parameter_count(module: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters())
-
 
 def _users_function(settings: CustomSettings) -> Callable[..., Any]:
     try:
@@ -124,7 +95,7 @@ def build(
     settings: CustomSettings, *, vocab_size: int, seq_len: int, eod_id: int | None
 ) -> LanguageModel:
     module = _users_function(settings)(settings.config(), vocab_size, seq_len)
-    if not isinstance(module, nn.Module) or not _parameter_count(module):
+    if not isinstance(module, nn.Module) or not parameter_count(module):
         raise LmprepError(
             f"model.family: {settings.family} returned a {type(module).__name__}; "
             "it must return a torch.nn.Module that has parameters"

@@ -29,6 +29,9 @@ from lmprep.units import format_count
     help="Start from a ready recipe: symboliclight, chess-mamba, chess-mamba-anneal, neon230, "
     "low-memory or trident.",
 )
+@click.option(
+    "--pretrained", metavar="NAME", help="Go on training a model of transformers: Hub or folder."
+)
 @click.option("--max-tokens", metavar="N", help="Size the run for at most N tokens, such as 50M.")
 @click.option("--force", is_flag=True, help="Replace a different file of that name.")
 @json_option

@@ -8,7 +8,13 @@ import click
 import lmprep
 from lmprep.curriculum.accounting.ledger_tables import sources_table
 from lmprep.progress import printable
-from lmprep.tools.commands.flags import PATH, allow_lossy_option, json_option, set_option
+from lmprep.tools.commands.flags import (
+    PATH,
+    allow_lossy_option,
+    json_option,
+    set_option,
+    split_rule_option,
+)
 from lmprep.tools.commands.ingest import ingest_command
 from lmprep.tools.commands.printing import print_json, print_next, print_table
 from lmprep.tools.commands.train import exit_if_signalled, print_summary, result_of
@@ -22,9 +28,13 @@ _DEMO_TOKENS = "500k"  # about a minute on two CPU cores
 @click.command("run", params=_INGEST_PARAMETERS)
 @click.option("-o", "--out", type=PATH, required=True, help="The folder for all the stages.")
 @click.option("--tokenizer", type=click.Path(), help="As for `shard`.  [default: train one]")
+@split_rule_option
 @click.option("--vocab-size", metavar="N", help="Of the tokenizer to train.")
 @allow_lossy_option
 @click.option("--preset", metavar="NAME", help="A ready recipe, as for `init`.")
+@click.option(
+    "--pretrained", metavar="NAME", help="Go on training a published model, with its tokenizer."
+)
 @click.option("--max-tokens", metavar="N", help="Train on at most N tokens.  [default: one pass]")
 @set_option
 @json_option
@@ -34,8 +44,9 @@ def run_command(inputs: tuple[str, ...], out: Path, as_json: bool, **options: An
     Makes OUT/{corpus,tokenizer,shards,recipe.toml,run}. Run it again to resume.
 
     \b
-    Example:
+    Examples:
       lmprep run input.txt -o out
+      lmprep run notes/ --pretrained HuggingFaceTB/SmolLM2-135M -o out
     """
     result = result_of(lambda: lmprep.run(inputs, out, **options))
     (print_json if as_json else print_summary)(result)

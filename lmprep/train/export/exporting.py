@@ -73,7 +73,7 @@ def _converter(settings: ModelSettings) -> Converter:
     others = [family for family in FAMILIES if hugging_face_converter(settings_class(family))]
     raise LmprepError(
         f"transformers has no counterpart of a {settings.family} model, only of "
-        f"{' and '.join(others)}; use --format safetensors"
+        f"{', '.join(others)}; use --format safetensors"
     )
 
 
@@ -84,13 +84,15 @@ def _write_hf(checkpoint: Path, curriculum: Curriculum, folder: Path) -> None:
     ids: dict[str, int | None] = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
     if curriculum.eod_id is not None:
         tokenizer, bos = curriculum.tokenizer(), curriculum.begins_with_bos
-        pad_id = save_for_transformers(tokenizer, folder, bos=bos, seq_len=seq_len)
+        context = config.get("max_position_embeddings", seq_len)
+        pad_id = save_for_transformers(tokenizer, folder, bos=bos, seq_len=context)
         ids = dict(zip(ids, (opening_id(curriculum), curriculum.eod_id, pad_id), strict=True))
         if pieces := sentencepiece_file(tokenizer):
             (folder / PIECES_NAME).write_bytes(pieces)
-    # In a model's config, a `pad_token_id` would freeze that row of the embedding.
     _write_json(folder / "generation_config.json", ids)
-    _write_model(folder, config | ids | {"dtype": "float32", "pad_token_id": None}, weights)
+    # In a model's config, a `pad_token_id` freezes that row of the embedding, so none is added.
+    ids["pad_token_id"] = config.get("pad_token_id")
+    _write_model(folder, config | ids | {"dtype": "float32"}, weights)
 
 
 WRITERS = {"safetensors": _write_safetensors, "hf": _write_hf}
@@ -123,9 +125,9 @@ def export_model(
 ) -> ExportedModel:
     """Write a run's latest weights, or a checkpoint's, with their config and tokenizer.
 
-    `format` is "safetensors", for any family, or "hf", which stock transformers loads, for `gpt`
-    and `mamba`. `push` names a Hugging Face Hub repository to upload to, once `out` is complete.
-    `replace` allows an earlier export in `out` to be overwritten by another.
+    `format` is "safetensors", for any family, or "hf", which stock transformers loads, for `gpt`,
+    `mamba` and `hf`. `push` names a Hugging Face Hub repository to upload to, once `out` is
+    complete. `replace` allows an earlier export in `out` to be overwritten by another.
     """
     if format not in WRITERS:
         raise LmprepError(f"a model is exported as {' or '.join(WRITERS)}, not as {format!r}")

@@ -10,6 +10,7 @@ from lmprep.curriculum.accounting.run_folder import MODEL_NAME, ShardPaths
 from lmprep.errors import LmprepError
 from lmprep.models.base import LanguageModel
 from lmprep.models.building import build_model, hugging_face_converter, hugging_face_settings
+from lmprep.models.hf.model import HfModel
 from lmprep.models.registry import FAMILIES, resolve_model
 from lmprep.storage.files import StrPath
 from lmprep.storage.manifests import folder_kind
@@ -78,15 +79,26 @@ def _from_plain(folder: Path, config: dict[str, Any]) -> tuple[LanguageModel, To
         )
     sizes = {key: config[key] for key in ("vocab_size", "seq_len", "eod_id")}
     model = build_model(resolve_model(config["model"]), **sizes)
-    checkpoints.load_weights(model, folder)
+    checkpoints.load_weights(model.net if isinstance(model, HfModel) else model, folder)
     return model, _tokenizer(folder, config["eod_id"], config["vocab_size"])
 
 
 def _from_hf(folder: Path, config: dict[str, Any]) -> tuple[LanguageModel, Tokenizer | None]:
-    """Converting the empty model gives its own tensors under their exported names."""
-    settings, eod_id = hugging_face_settings(config), config["eos_token_id"]
+    settings, eod_id = hugging_face_settings(config, folder), config["eos_token_id"]
     seq_len = config.get("max_position_embeddings", 1)  # a model without positions has no limit
     model = build_model(settings, vocab_size=config["vocab_size"], seq_len=seq_len, eod_id=eod_id)
+    if isinstance(model, HfModel):
+        model.load_pretrained(folder)
+    else:
+        _fill_by_exported_names(model, folder, config, seq_len)
+    return model, _tokenizer(folder, eod_id, config["vocab_size"])
+
+
+def _fill_by_exported_names(
+    model: LanguageModel, folder: Path, config: dict[str, Any], seq_len: int
+) -> None:
+    """Converting the empty model gives its own tensors under their exported names."""
+    settings = model.settings
     convert = hugging_face_converter(type(settings))
     assert convert
     expected, places = convert(settings, model.state_dict(), seq_len)
@@ -96,4 +108,3 @@ def _from_hf(folder: Path, config: dict[str, Any]) -> tuple[LanguageModel, Token
         raise ValueError(f"{differing[0]} differs from that of a {settings.family} model")
     for name, tensor in stored.items():
         places[name].copy_(tensor)
-    return model, _tokenizer(folder, eod_id, config["vocab_size"])

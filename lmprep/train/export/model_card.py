@@ -55,7 +55,9 @@ def _about(run: StoredRun) -> str:
         f"The data digest is `{run.data_digest}`; `lmprep audit` checks it against the shards.",
     ]
     began = [event for event in _events(run) if event.get("event") == "start"]
-    if getattr(recipe.model, "pretrained", None) or any(e.get("weights_only") for e in began):
+    model = recipe.model.model_dump()
+    pretrained = model.get("pretrained") and not model.get("from_scratch")
+    if pretrained or any(event.get("weights_only") for event in began):
         lines.append("It started from earlier weights, whose data the tables below do not show.")
     if (info := curriculum.tokenizer_info) is None:
         lines.append("It was trained on imported ids, so no tokenizer comes with it.")

@@ -95,7 +95,7 @@ class Reporter:
     def evaluated(self, step: int, held_out: HeldOutScores) -> None:
         """For the results that come without a step: those of the starting weights."""
         self._track({"step": step, "eval": held_out})
-        self._show_held_out(step, held_out)
+        self._show_held_out(step, held_out, in_a_line=True)  # a live panel begins only with step 1
 
     def phase_begins(self, segment: PlanSegment) -> None:
         if len(self.plan.segments) > 1:
@@ -130,7 +130,7 @@ class Reporter:
         if refresh:
             self.show(self._status(progress, lr))
             self.shown = StepSums()
-        self._show_held_out(progress.step, held_out)
+        self._show_held_out(progress.step, held_out, in_a_line=not self.live)
 
     def _epochs(self, cursors: dict[str, int]) -> dict[str, float]:
         return {name: draws / max(self.plan.units(name), 1) for name, draws in cursors.items()}
@@ -180,9 +180,9 @@ class Reporter:
         for tracker in self.trackers:
             tracker.log(record["step"], _flat({k: v for k, v in record.items() if k != "step"}))
 
-    def _show_held_out(self, step: int, held_out: HeldOutScores) -> None:
+    def _show_held_out(self, step: int, held_out: HeldOutScores, *, in_a_line: bool) -> None:
         self.held_out = held_out or self.held_out
-        if held_out and not self.live:
+        if held_out and in_a_line:
             losses = ", ".join(f"{name} {found['loss']:.4f}" for name, found in held_out.items())
             overall = overall_score(held_out)
             basis = f" (on {scored_tokens(overall)} tokens)" if overall else ""
