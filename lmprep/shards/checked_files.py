@@ -6,16 +6,15 @@ itself leaves the stamp as it was, so `audit` and `verify` never trust receipts.
 """
 
 import fcntl
-import os
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from tempfile import TemporaryFile
 from typing import IO
 
 from lmprep.errors import LmprepError, listed
 from lmprep.progress import progress
+from lmprep.storage.cache import cache_folder
 from lmprep.storage.files import hash_json
 from lmprep.storage.manifests import FileRecord
 from lmprep.workers import task_runner
@@ -39,14 +38,8 @@ def _stamp(folder: Path, file: FileRecord) -> str | None:
 @contextmanager
 def _receipts(folder: Path) -> Iterator[IO[bytes]]:
     """Locked, so that of several ranks one hashes and the others find its receipts."""
-    users = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lmprep")
-    cache = Path(os.environ.get("LMPREP_CACHE") or users, "checked")
-    try:
-        (cache := cache.expanduser()).mkdir(parents=True, exist_ok=True)
-        opened: IO[bytes] = (cache / hash_json(str(folder.resolve()))).open("a+b", buffering=0)
-    except (OSError, RuntimeError):  # no home to write to: the files are hashed each time
-        opened = TemporaryFile(buffering=0)  # noqa: SIM115
-    with opened:
+    path = cache_folder("checked") / hash_json(str(folder.resolve()))
+    with path.open("a+b", buffering=0) as opened:
         with suppress(OSError):
             fcntl.flock(opened, fcntl.LOCK_EX)
         opened.seek(0)

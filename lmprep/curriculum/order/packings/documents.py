@@ -1,7 +1,8 @@
-"""`documents` packing: which documents are rows, and which part of a long one is kept."""
+"""Packings that follow the document index, and `documents`, which gives each one a row."""
 
-from collections.abc import Mapping
-from functools import cached_property
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
@@ -14,58 +15,56 @@ from lmprep.curriculum.order.packings.base import (
     before_tail,
     spread,
 )
-from lmprep.curriculum.order.permutation import Shuffles, keyed_hash, make_key
-from lmprep.curriculum.order.plan import Pin
+from lmprep.curriculum.order.permutation import keyed_hash, make_key
+from lmprep.curriculum.order.plan import Pin, Plan
 from lmprep.curriculum.recipe.settings import DataSettings, exact
 from lmprep.shards.reader import TokenSequence
 
-_BLOCK = 1 << 14  # draws between the running totals that `drawn_targets` keeps
+_BLOCK = 1 << 14  # draws between the running totals that `targets` keeps
 
 
-class DocumentPacking(Packing):
-    UNIT = "documents"
+class _Rows(Protocol):
+    def targets(self, rows: np.ndarray) -> np.ndarray: ...
+
+
+Rows = TypeVar("Rows", bound=_Rows)
+
+
+class WholeDocumentPacking(Packing, Generic[Rows]):
+    """Rows differ in their targets. Held-out documents are scored one to a row."""
+
     PADS = True
 
-    @classmethod
-    def cut(cls, train: TokenSequence, val: TokenSequence, data: DataSettings) -> SourceCut:
-        bounds = train.document_bounds()
-        if data.val_tail and not (np.diff(val.document_bounds()) >= data.min_tokens).any():
-            # The tail is whole documents, and never the first.
-            ends = bounds.searchsorted(before_tail(train.tokens, data), "right")
-            bounds = bounds[: max(int(ends), 2)]
-        documents = _DocumentRows(bounds, data.seq_len, data.min_tokens)
-        return SourceCut(
-            tail_tokens=train.tokens - int(bounds[-1]),
-            windows=len(documents),
-            available_tokens=documents.available_tokens,
-            edge_tokens=len(documents),  # the first token of a row is never a target
-            short_tokens=documents.short_tokens,
-            cropped_tokens=documents.cropped_tokens,
-        )
+    def __init__(self, plan: Plan, sequence: Callable[[str], TokenSequence]) -> None:
+        super().__init__(plan, sequence)
+        self._opened: dict[str, Rows] = {}
+        self._totals: dict[tuple[str, int], list[int]] = {}  # by source and epoch
 
-    @classmethod
-    def why_empty(cls, pin: Pin, data: DataSettings) -> str:
-        return f"has no document of {data.min_tokens:,} tokens or more; lower data.min_tokens"
+    @abstractmethod
+    def open_rows(self, pin: Pin) -> Rows: ...
 
-    def spans(self, source: str, windows: np.ndarray, samples: np.ndarray) -> RowSpans:
-        plan, documents = self.plan, self._rows(source)
-        lengths = documents.targets(windows) + 1
-        spare = documents.lengths[windows] - lengths
-        offsets = _crop_offsets(plan.seed, plan.crop_limits, samples, spare)
-        return RowSpans.one_each(documents.starts[windows] + offsets, lengths)
-
-    def windows_over(self, source: str, start: int, stop: int) -> np.ndarray:
-        starts = self._rows(source).starts
-        first = max(int(starts.searchsorted(start, "right")) - 1, 0)
-        return np.arange(first, starts.searchsorted(stop))
+    def rows(self, source: str) -> Rows:
+        if source not in self._opened:
+            self._opened[source] = self.open_rows(self.plan.pin(source))
+        return self._opened[source]
 
     def targets(self, source: str, windows: int) -> int:
-        """Whole epochs need no index."""
+        """Whole epochs need no index, but part of one has to be added up.
+
+        Running totals are kept, so a trainer that asks at every step goes through an epoch once.
+        """
         plan, pin = self.plan, self.plan.pin(source)
-        epochs, rest = divmod(windows, max(pin.windows, 1))
-        if not rest:
-            return epochs * pin.available_tokens
-        return self._rows(source).drawn_targets(plan.shuffles, plan.source_numbers[source], windows)
+        epoch, rest = divmod(windows, max(pin.windows, 1))
+
+        def between(start: int, stop: int) -> int:
+            draws = epoch * pin.windows + np.arange(start, stop)
+            drawn = plan.shuffles.drawn(plan.source_numbers[source], draws)
+            return int(self.rows(source).targets(drawn).sum())
+
+        totals = self._totals.setdefault((source, epoch), [epoch * pin.available_tokens])
+        for block in range(len(totals) - 1, rest // _BLOCK):
+            totals.append(totals[-1] + between(block * _BLOCK, (block + 1) * _BLOCK))
+        return totals[rest // _BLOCK] + (between(rest - rest % _BLOCK, rest) if rest else 0)
 
     def held_out_spans(self, held_out: HeldOutTokens, limit: int) -> RowSpans:
         """A long document takes several rows. A sample has only first rows, if they are enough."""
@@ -95,17 +94,54 @@ class DocumentPacking(Packing):
             "padding_tokens": padding_tokens,
         }
 
-    @cached_property
-    def _opened(self) -> dict[str, "_DocumentRows"]:
-        return {}
 
-    def _rows(self, source: str) -> "_DocumentRows":
-        if source not in self._opened:
-            plan, pin = self.plan, self.plan.pin(source)
-            bounds = self.sequence(source).document_bounds()
-            trained = bounds[bounds <= pin.tokens - pin.tail_tokens]
-            self._opened[source] = _DocumentRows(trained, plan.seq_len, plan.min_tokens)
-        return self._opened[source]
+def before_tail_documents(train: TokenSequence, val: TokenSequence, data: DataSettings) -> int:
+    """The tokens that `data.val_tail` leaves. The tail is whole documents, and never the first."""
+    if not (train.require_documents() and data.val_tail):
+        return train.tokens
+    if (np.diff(val.document_bounds()) >= data.min_tokens).any():
+        return train.tokens
+    wanted = before_tail(train.tokens, data)
+    *_, (start, segment) = (placed for placed in train.placed_segments() if placed[0] <= wanted)
+    bounds = start + train.bounds_in(segment)
+    return int(bounds[bounds.searchsorted(wanted, "right") - 1] or bounds[1])
+
+
+class DocumentPacking(WholeDocumentPacking["_DocumentRows"]):
+    UNIT = "documents"
+
+    @classmethod
+    def cut(cls, train: TokenSequence, val: TokenSequence, data: DataSettings) -> SourceCut:
+        bounds, kept = train.document_bounds(), before_tail_documents(train, val, data)
+        documents = _DocumentRows(bounds[bounds <= kept], data.seq_len, data.min_tokens)
+        return SourceCut(
+            tail_tokens=train.tokens - kept,
+            windows=len(documents),
+            available_tokens=documents.available_tokens,
+            edge_tokens=len(documents),  # the first token of a row is never a target
+            short_tokens=documents.short_tokens,
+            cropped_tokens=documents.cropped_tokens,
+        )
+
+    @classmethod
+    def why_empty(cls, pin: Pin, data: DataSettings) -> str:
+        return f"has no document of {data.min_tokens:,} tokens or more; lower data.min_tokens"
+
+    def spans(self, source: str, windows: np.ndarray, samples: np.ndarray) -> RowSpans:
+        plan, documents = self.plan, self.rows(source)
+        lengths = documents.targets(windows) + 1
+        spare = documents.lengths[windows] - lengths
+        offsets = _crop_offsets(plan.seed, plan.crop_limits, samples, spare)
+        return RowSpans.one_each(documents.starts[windows] + offsets, lengths)
+
+    def windows_over(self, source: str, start: int, stop: int) -> np.ndarray:
+        starts = self.rows(source).starts
+        first = max(int(starts.searchsorted(start, "right")) - 1, 0)
+        return np.arange(first, starts.searchsorted(stop))
+
+    def open_rows(self, pin: Pin) -> "_DocumentRows":
+        plan, bounds = self.plan, self.sequence(pin.name).document_bounds()
+        return _DocumentRows(bounds[bounds <= pin.tail_start], plan.seq_len, plan.min_tokens)
 
 
 class _DocumentRows:
@@ -119,30 +155,12 @@ class _DocumentRows:
         self._seq_len = seq_len
         self.available_tokens = int(self.targets(slice(None)).sum())
         self.cropped_tokens = int(self.lengths.sum()) - self.available_tokens - len(self)
-        self._totals: dict[int, list[int]] = {}
 
     def __len__(self) -> int:
         return len(self.starts)
 
     def targets(self, rows: np.ndarray | slice) -> np.ndarray:
         return np.minimum(self.lengths[rows] - 1, self._seq_len)
-
-    def drawn_targets(self, shuffles: Shuffles, source: int, draws: int) -> int:
-        """The targets in a source's first `draws`.
-
-        Part of an epoch has to be added up. Running totals are kept, so that a trainer that asks
-        at every step goes through each epoch once.
-        """
-        epoch, rest = divmod(draws, len(self))
-
-        def between(start: int, stop: int) -> int:
-            rows = shuffles.drawn(source, epoch * len(self) + np.arange(start, stop))
-            return int(self.targets(rows).sum())
-
-        totals = self._totals.setdefault(epoch, [epoch * self.available_tokens])
-        for block in range(len(totals) - 1, rest // _BLOCK):
-            totals.append(totals[-1] + between(block * _BLOCK, (block + 1) * _BLOCK))
-        return totals[rest // _BLOCK] + between(rest - rest % _BLOCK, rest)
 
 
 def crop_limits(crop: str | Mapping) -> tuple[int, int]:
