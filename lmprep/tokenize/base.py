@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +21,12 @@ from lmprep.tokenize.info import TokenizerInfo, TokenizerKind
 
 Ids = Sequence[int] | np.ndarray
 Encoded = tuple[np.ndarray, np.ndarray]  # flat ids, and each document's length
+
+
+class SpecialToken(NamedTuple):
+    id: int
+    lstrip: bool = False  # whether it swallows the white space before it
+    rstrip: bool = False
 
 
 def separator_id(token: str | None, ids: dict[str, int], special: list[str], name: str) -> int:
@@ -102,6 +109,14 @@ class Tokenizer(ABC):
     def token_bytes(self) -> np.ndarray:
         """The UTF-8 bytes of text that each id stands for; 0 for special tokens."""
 
+    @abstractmethod
+    def special_tokens(self) -> dict[str, SpecialToken]:
+        """The tokens that no text is encoded to, by name."""
+
+    def without_first_space(self) -> "Tokenizer | None":
+        """If a space is put before a text, but not after a special token: one that puts none."""
+        return None
+
 
 class LibraryTokenizer(Tokenizer):
     """Documents go through the compiled encoder where it is known to equal the library."""
@@ -160,3 +175,6 @@ class ByteTokenizer(Tokenizer):
 
     def token_bytes(self) -> np.ndarray:
         return (np.arange(257) < 256).astype(np.int64)
+
+    def special_tokens(self) -> dict[str, SpecialToken]:
+        return {self.separator(): SpecialToken(256)}

@@ -19,4 +19,13 @@ class TokenizerInfo(Record):
     eod_id: int
     bos_id: int | None
     files: list[FileRecord]  # relative to the folder that the tokenizer is saved in
-    config: dict[str, Any] = added({})  # `FolderSettings.for_exports`; it changes no id
+    config: dict[str, Any] = added({})  # `FolderSettings.for_exports`; only conversations use it
+
+    @property
+    def chat_template(self) -> str | None:
+        """Of several named ones, the default."""
+        found = self.config.get("chat_template")
+        if isinstance(found, list):
+            named = (each for each in found if isinstance(each, dict))
+            found = next((e.get("template") for e in named if e.get("name") == "default"), None)
+        return found if isinstance(found, str) else None

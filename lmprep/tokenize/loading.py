@@ -9,7 +9,7 @@ from typing import Any
 from lmprep.errors import LmprepError, suggest
 from lmprep.storage.files import LOCK_NAME, StrPath
 from lmprep.storage.hub import download_file
-from lmprep.storage.manifests import MANIFEST_NAME
+from lmprep.storage.manifests import MANIFEST_NAME, folder_kind
 from lmprep.tokenize import conversion
 from lmprep.tokenize.base import ByteTokenizer, Tokenizer
 from lmprep.tokenize.conversion import MERGES_NAME, VOCAB_NAME
@@ -55,7 +55,7 @@ def load_tokenizer(
 def open_saved(folder: StrPath, info: TokenizerInfo) -> Tokenizer:
     """The tokenizer whose `save(folder)` returned `info`."""
     if info.kind == "bytes":
-        return ByteTokenizer()
+        return _configured(ByteTokenizer(), info.config)
     path = _checked_file(Path(folder), info)
     tokenizer: Tokenizer
     if info.kind == "huggingface":
@@ -86,7 +86,13 @@ def _file_in(folder: Path) -> Path:
 
 
 def _from_file(path: Path, eod: str | None, split_rule: str | None) -> Tokenizer:
-    return _configured(_read(path, eod, split_rule), FolderSettings(path.parent).for_exports())
+    tokenizer, settings = _read(path, eod, split_rule), FolderSettings(path.parent)
+    config = settings.for_exports()
+    if settings.eos not in (None, tokenizer.separator()):
+        config["eos_token"] = settings.eos  # which a chat template may write
+    if (path.parent / LOCK_NAME).exists() and folder_kind(path.parent) == TokenizerManifest.KIND:
+        config = TokenizerManifest.read(path.parent).tokenizer.config | config
+    return _configured(tokenizer, config)
 
 
 def _read(path: Path, eod: str | None, split_rule: str | None) -> Tokenizer:

@@ -10,7 +10,7 @@ from sentencepiece import SentencePieceProcessor
 from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
 from lmprep.errors import LmprepError
-from lmprep.tokenize.base import Ids, LibraryTokenizer, separator_id
+from lmprep.tokenize.base import Ids, LibraryTokenizer, SpecialToken, separator_id
 from lmprep.tokenize.compiled.pieces import Obstacle, Pieces
 from lmprep.tokenize.info import MODEL_NAME
 from lmprep.tokenize.rewriting import SPACE_MARK
@@ -92,6 +92,13 @@ class SentencePieceTokenizer(LibraryTokenizer):
 
     def separator(self) -> str:
         return str(self.model.pieces[self.info.eod_id].piece)
+
+    def special_tokens(self) -> dict[str, SpecialToken]:
+        return {
+            piece.piece: SpecialToken(number)
+            for number, piece in enumerate(self.model.pieces)
+            if piece.type in (piece.CONTROL, piece.UNKNOWN)
+        }
 
     def token_bytes(self) -> np.ndarray:
         def size(piece: Any) -> int:

@@ -40,6 +40,10 @@ def save_for_transformers(
     if bos and info.bos_id is not None:
         config["bos_token"] = tokens[info.bos_id]
         spec["post_processor"] = _prepending(tokens[info.bos_id], info.bos_id)
+    if "eos_token" in info.config and "eos_token" in (template := info.chat_template or ""):
+        # In the export that name goes to the separator, and the template must keep its meaning.
+        eos = json.dumps(info.config["eos_token"], ensure_ascii=False)
+        config["chat_template"] = f"{{% set eos_token = {eos} %}}\n{template}"
     config |= {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "eos_token": tokens[info.eod_id],

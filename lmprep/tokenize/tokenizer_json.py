@@ -10,7 +10,7 @@ import numpy as np
 import tokenizers
 
 from lmprep.errors import LmprepError
-from lmprep.tokenize.base import Ids, LibraryTokenizer, separator_id
+from lmprep.tokenize.base import Ids, LibraryTokenizer, SpecialToken, separator_id
 from lmprep.tokenize.compiled.pieces import Obstacle, Pieces
 from lmprep.tokenize.info import JSON_NAME
 from lmprep.tokenize.json_pieces import json_pieces
@@ -111,7 +111,9 @@ class HuggingFaceTokenizer(LibraryTokenizer):
         )
         self._separator = next((t for t, n in vocabulary.items() if n == self.info.eod_id), "")
         self._special = {
-            token["content"]: token["id"]
+            token["content"]: SpecialToken(
+                token["id"], bool(token.get("lstrip")), bool(token.get("rstrip"))
+            )
             for token in added
             if token["special"] or token["id"] == self.info.eod_id
         }
@@ -153,6 +155,18 @@ class HuggingFaceTokenizer(LibraryTokenizer):
 
     def separator(self) -> str:
         return self._separator
+
+    def special_tokens(self) -> dict[str, SpecialToken]:
+        return self._special
+
+    def without_first_space(self) -> "HuggingFaceTokenizer | None":
+        spec = json.loads(self.files[JSON_NAME])
+        splitter = spec.get("pre_tokenizer") or {}
+        steps = splitter.get("pretokenizers", [splitter])
+        if not (first := next((s for s in steps if s.get("prepend_scheme") == "first"), None)):
+            return None
+        first["prepend_scheme"] = "never"
+        return HuggingFaceTokenizer(json.dumps(spec).encode(), self._name, self.info.eod_id)
 
     def token_bytes(self) -> np.ndarray:
         spec = json.loads(self.files[JSON_NAME])

@@ -14,6 +14,7 @@ from lmprep.storage.files import StrPath, hash_json
 from lmprep.storage.output_folder import open_output
 from lmprep.tokenize.base import Tokenizer
 from lmprep.tokenize.byte_bpe import learn_byte_bpe
+from lmprep.tokenize.chat.default import DEFAULT_TEMPLATE, ROLE_TOKENS
 from lmprep.tokenize.info import JSON_NAME, MODEL_NAME
 from lmprep.tokenize.manifest import ModelType, SourceReport, TokenizerManifest, TokenizerSettings
 from lmprep.tokenize.sampling import draw_sample
@@ -55,7 +56,8 @@ def train_tokenizer(
     """Train a lossless tokenizer on a sample of `corpus`'s training text.
 
     Writes `out/tokenizer.model`, or for "byte-bpe" `out/tokenizer.json`. The first ids are
-    pad 0, BOS 1, EOS 2, unk 3 and then the `special` tokens.
+    pad 0, BOS 1, EOS 2, unk 3 and then the `special` tokens. A corpus with conversations also gets
+    role tokens and a chat template.
     `vocab_size` defaults to a size that suits the sample, and `sample_bytes` to what fits in 4 GB
     of memory. A finished tokenizer of the same corpus and settings is kept; another is overwritten
     only with `replace`.
@@ -63,8 +65,11 @@ def train_tokenizer(
     Returns the tokenizer's size and hash, and each source's sample size and bytes per token.
     """
     corpus, out = Path(corpus), Path(out)
-    settings = _settings(vocab_size, model_type, sample_bytes, special)
-    parts = [part for part in CorpusManifest.read(corpus).parts if part.split == "train"]
+    source = CorpusManifest.read(corpus)
+    has_chats = any(each.settings.chat for each in source.sources.values())
+    tokens = [special] if isinstance(special, str) else list(special)
+    settings = _settings(vocab_size, model_type, sample_bytes, tokens + ROLE_TOKENS * has_chats)
+    parts = [part for part in source.parts if part.split == "train"]
     if not parts:
         raise LmprepError(f"{corpus} has no training text; ingest some first")
     identity = hash_json([[part.source, part.file.hash] for part in parts])
@@ -83,6 +88,8 @@ def train_tokenizer(
             output.finish(manifest)
         else:
             tokenizer, sources = _train(corpus, parts, settings)
+            if has_chats:
+                tokenizer.info = tokenizer.info.changed(config={"chat_template": DEFAULT_TEMPLATE})
             manifest = TokenizerManifest(
                 settings=settings, corpus=identity, tokenizer=tokenizer.info, sources=sources
             )
@@ -115,11 +122,11 @@ def _settings(
     vocab_size: int | str | None,
     model_type: ModelType,
     sample_bytes: int | str | None,
-    special: Sequence[str],
+    special: list[str],
 ) -> TokenizerSettings:
     if model_type not in (choices := get_args(ModelType)):
         raise LmprepError(f"unknown --model-type {model_type!r}; {suggest(model_type, choices)}")
-    tokens = list(dict.fromkeys([special] if isinstance(special, str) else special))
+    tokens = list(dict.fromkeys(special))
     for token in tokens:
         if len(token) < 2 or not token.isprintable() or re.search(r"[\s\u2581]|^<0x..>$", token):
             raise LmprepError(
