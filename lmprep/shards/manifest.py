@@ -72,6 +72,10 @@ class SourceSegment(Record):
     origins: FileRecord | None = None
     made_from: str | None = None  # a hash of the inputs that lmprep wrote it from
     arrival: int | None = None  # the place of its inputs in the corpus, for the order of `cat`
+    masks: FileRecord | None = added(None)  # of conversations; see masks.py
+
+    def sidecars(self) -> list[FileRecord]:
+        return [file for file in (self.index, self.origins, self.masks) if file]
 
 
 class SourceSplit(Record):
@@ -99,7 +103,7 @@ class SourceSplit(Record):
         return None if None in counts else sum(filter(None, counts))
 
     def sidecars(self) -> list[FileRecord]:
-        return [file for part in self.segments for file in (part.index, part.origins) if file]
+        return [file for part in self.segments for file in part.sidecars()]
 
 
 class SplitSummary(TypedDict):
@@ -163,6 +167,16 @@ class ShardsManifest(Manifest):
     def own_files(self) -> list[FileRecord]:
         in_place = {file.path for file in self.files if file.in_place}
         return [file for file in self.stored_files() if file.path not in in_place]
+
+    @property
+    def chat_sources(self) -> list[str]:
+        """Those that hold conversations. Each of their segments has masks."""
+        return sorted({s.source for s in self.sequences if s.segments and s.segments[0].masks})
+
+    @property
+    def chat_template(self) -> str | None:
+        """That of its conversations, if it has any."""
+        return self.tokenizer.chat_template if self.tokenizer and self.chat_sources else None
 
     def find(self, source: str, split: str) -> SourceSplit | None:
         return next((s for s in self.sequences if (s.source, s.split) == (source, split)), None)

@@ -23,6 +23,7 @@ from lmprep.shards.manifest import (
     SplitName,
     id_dtype,
 )
+from lmprep.shards.masks import Masks
 from lmprep.storage.files import StrPath
 
 if TYPE_CHECKING:
@@ -54,6 +55,12 @@ class TokenSequence(FlatTokens):
             segment if start + segment.tokens <= self.tokens else self._cut(segment, start)
             for start, segment in self.placed_segments()
         ]
+
+    @cached_property
+    def masks(self) -> Masks:
+        """The tokens of the assistant's turns. A plain source has none."""
+        parts = ((start, self.masks_in(segment)) for start, segment in self.placed_segments())
+        return Masks.joined(parts).between(0, self.tokens)
 
     def placed_segments(self) -> Iterator[tuple[int, SourceSegment]]:
         """Each segment, with the place of its first token."""
@@ -159,6 +166,12 @@ class TokenSequence(FlatTokens):
         if (len(bounds) - 1, bounds[-1]) != (segment.documents, segment.tokens):
             raise LmprepError(f"{path} disagrees with its manifest; restore or remake it")
         return bounds
+
+    def masks_in(self, segment: SourceSegment) -> Masks:
+        if not segment.masks:
+            return Masks.joined([])
+        segment.masks.check(self.folder, RESTORE_SHARDS)
+        return Masks.read(self.folder / segment.masks.path, segment.tokens)
 
     def origins_in(self, segment: SourceSegment) -> Origins:
         if not segment.origins:

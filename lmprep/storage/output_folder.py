@@ -25,7 +25,7 @@ from lmprep.storage.manifests import MANIFEST_NAME, Manifest, folder_kind
 
 M = TypeVar("M", bound=Manifest)
 
-_NUMBERED = re.compile(r"-\d{5,}\.(bin|idx|origins|pt)$")
+_NUMBERED = re.compile(r"-\d{5,}\.(bin|idx|origins|masks\.npy|pt)$")
 
 
 def _covers(claims: set[str], path: str) -> bool:

@@ -30,6 +30,8 @@ def require_same_settings(
         changes.append("shards of another tokenizer or --eod (leave both out to keep theirs)")
     elif settings["bos"] and previous.tokenizer.bos_id != tokenizer.info.bos_id:
         changes.append("shards with another BOS token (leave out --tokenizer to keep theirs)")
+    elif previous.chat_template not in (None, tokenizer.info.chat_template):
+        changes.append("conversations in another --chat-template (leave it out to keep theirs)")
     output.refuse_to_replace(changes)
 
 

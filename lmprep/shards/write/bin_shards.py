@@ -1,4 +1,4 @@
-"""Write documents as a numbered series of shards: `.bin`, `.idx` and `.origins`."""
+"""Write documents as a numbered series of shards: `.bin`, `.idx`, `.origins` and any masks."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from lmprep.shards.formats.megatron import index_blocks
 from lmprep.shards.formats.origins import Origins
 from lmprep.shards.identity import extend_digest, format_digest
 from lmprep.shards.manifest import SourceSegment, TokenFile
+from lmprep.shards.masks import MASKS_SUFFIX, Masks
 from lmprep.storage.manifests import write_blocks
 from lmprep.storage.records import Record
 
@@ -25,12 +26,19 @@ class EncodedDocuments:
     ids: np.ndarray
     lengths: np.ndarray
     origins: Origins
+    trained: np.ndarray | None = None  # for conversations, a bool for each id
 
     def split(self, count: int) -> tuple["EncodedDocuments", "EncodedDocuments"]:
         tokens = self.lengths[:count].sum()
         return (
-            EncodedDocuments(self.ids[:tokens], self.lengths[:count], self.origins[:count]),
-            EncodedDocuments(self.ids[tokens:], self.lengths[count:], self.origins[count:]),
+            self._part(slice(count), slice(tokens)),
+            self._part(slice(count, None), slice(tokens, None)),
+        )
+
+    def _part(self, documents: slice, tokens: slice) -> "EncodedDocuments":
+        trained = None if self.trained is None else self.trained[tokens]
+        return EncodedDocuments(
+            self.ids[tokens], self.lengths[documents], self.origins[documents], trained
         )
 
 
@@ -59,14 +67,18 @@ def _by_shard(
 def _write_shard(
     folder: Path, name: str, batches: Iterator[EncodedDocuments], dtype: str, made_from: str | None
 ) -> BinShard:
-    lengths, origins, digest = [], [], 0
+    lengths, origins, masks, digest = [], [], [], 0
 
     def ids() -> Iterator[memoryview]:
         nonlocal digest
+        start = 0
         for batch in batches:
             assert batch.ids.dtype == dtype
             lengths.append(batch.lengths)
             origins.append(batch.origins)
+            if batch.trained is not None:
+                masks.append((start, Masks.of(batch.trained)))
+            start += len(batch.ids)
             digest = extend_digest(digest, batch.ids, batch.lengths)
             yield batch.ids.data
 
@@ -80,6 +92,9 @@ def _write_shard(
         origins=write_blocks(folder, f"{name}.origins", Origins.join(origins).blocks()),
         made_from=made_from,
     )
+    if masks:
+        content = Masks.joined(masks).stored()
+        segment = segment.changed(masks=write_blocks(folder, name + MASKS_SUFFIX, [content]))
     return BinShard(
         file=TokenFile(**file.plain(), dtype=dtype, tokens=segment.tokens), segment=segment
     )

@@ -16,9 +16,11 @@ from lmprep.prep.texts import text_buffers
 from lmprep.shards.formats.origins import Origins
 from lmprep.shards.manifest import TOKENIZER_FOLDER, SplitName, file_name, id_dtype
 from lmprep.shards.write.bin_shards import BinShard, EncodedDocuments, write_shards
+from lmprep.shards.write.chat import rendered
 from lmprep.storage.files import hash_json, write_receipt
 from lmprep.storage.records import Record
 from lmprep.tokenize.base import Tokenizer
+from lmprep.tokenize.chat.encoder import ChatEncoder
 from lmprep.tokenize.info import TokenizerInfo
 from lmprep.tokenize.loading import open_saved
 from lmprep.units import format_bytes
@@ -96,6 +98,7 @@ class Job:
     tokenizer: TokenizerInfo
     bos: bool
     shard_tokens: int
+    chat_sources: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -123,8 +126,8 @@ def _finished_shards(task: Task, receipt: Path) -> list[BinShard]:
     shards = task.earlier
     with suppress(FileNotFoundError, ValueError):
         shards = _Receipt.from_json(receipt.read_bytes()).shards
-    files = (file for s in shards for file in (s.file, s.segment.index, s.segment.origins))
-    return [] if any(file.fault(task.job.out) for file in files if file) else shards
+    files = (file for s in shards for file in (s.file, *s.segment.sidecars()))
+    return [] if any(file.fault(task.job.out) for file in files) else shards
 
 
 @lru_cache(maxsize=1)
@@ -144,22 +147,27 @@ def _out_of_memory(batch: pa.RecordBatch) -> LmprepError:
     )
 
 
-def _encode(tokenizer: Tokenizer, bos: bool, batch: pa.RecordBatch) -> EncodedDocuments:
+def _encode(encoder: Tokenizer | ChatEncoder, bos: bool, batch: pa.RecordBatch) -> EncodedDocuments:
+    trained = None
     try:
-        ids, lengths = tokenizer.encode_documents(batch.column("text"), bos=bos)
+        if isinstance(encoder, ChatEncoder):  # its template decides on a BOS
+            ids, lengths, trained = encoder.encode(rendered(encoder.template, batch))
+        else:
+            ids, lengths = encoder.encode_documents(batch.column("text"), bos=bos)
     except (MemoryError, OSError) as error:
         if isinstance(error, OSError) and error.errno != errno.ENOMEM:
             raise
         raise _out_of_memory(batch) from None
     files, rows = batch.column("file").dictionary_encode(), batch.column("row").to_numpy()
     origins = Origins(files.dictionary.to_pylist(), files.indices.to_numpy(), rows)
-    return EncodedDocuments(ids, lengths, origins)
+    return EncodedDocuments(ids, lengths, origins, trained)
 
 
 def encode_task(
     task: Task, tokenizer: Tokenizer, encoders: Runner | None = None
 ) -> Iterator[EncodedDocuments]:
-    encode = partial(_encode, tokenizer, task.job.bos)
+    is_chat = task.parts[0].source in task.job.chat_sources
+    encode = partial(_encode, ChatEncoder(tokenizer) if is_chat else tokenizer, task.job.bos)
     for part in task.parts:
         part.file.check(task.job.corpus, RESTORE_CORPUS)
         batches = read_part(task.job.corpus, part)

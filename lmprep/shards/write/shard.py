@@ -26,6 +26,7 @@ from lmprep.shards.manifest import (
 )
 from lmprep.shards.write.appending import require_append, require_same_settings
 from lmprep.shards.write.bin_shards import BinShard
+from lmprep.shards.write.chat import chat_settings, chat_sources
 from lmprep.shards.write.encoding import (
     RESTORE_CORPUS,
     Job,
@@ -63,6 +64,7 @@ def shard(
     bos: bool = False,
     eod: str | None = None,
     split_rule: str | None = None,
+    chat_template: StrPath | None = None,
     allow_lossy: bool = False,
     replace: bool = False,
     prune: bool = False,
@@ -74,9 +76,11 @@ def shard(
     `tokenizer` is a folder from `train_tokenizer`, a SentencePiece `.model`, a `tokenizer.json`,
     a Hugging Face Hub name, or "bytes"; by default, the one that `out` already has. A rerun keeps
     the shards that are still right and appends. Anything else needs `replace` or `prune`.
+    Conversations are rendered with the file `chat_template`, or else the tokenizer's template.
     """
     settings = _settings(format, seq_len, shard_tokens, bos)
     source = _open_corpus(Path(corpus))
+    chats = chat_sources(source, format, chat_template)
     if tokenizer is None and eod is not None:
         raise LmprepError("--eod names a token of --tokenizer; give both, or neither")
     if tokenizer is None and split_rule is not None:
@@ -91,11 +95,13 @@ def shard(
     ):
         encoder = given or _carried_tokenizer(output)
         note(f"Each document ends with {encoder.separator()!r}, id {encoder.info.eod_id}")
-        stored = output.previous.tokenizer if output.previous else None
-        if stored and not replace and stored == encoder.info.changed(config=stored.config):
-            encoder.info = stored  # other settings for exports are no reason to rewrite a folder
+        kept = None if replace else _same_tokenizer(output.previous, encoder)
+        if chats:
+            encoder.info = chat_settings(encoder.info, chat_template, kept)
+        elif kept and kept.tokenizer:  # other settings for exports are no reason to rewrite it
+            encoder.info = kept.tokenizer
         folders = Path(corpus).resolve(), output.folder, output.work
-        job = Job(*folders, encoder.info, bos, settings["shard_tokens"])
+        job = Job(*folders, encoder.info, bos, settings["shard_tokens"], chats)
         tasks = _plan(job, source.parts, settings, output.previous)
         if not replace:
             require_same_settings(output, encoder, format, settings)
@@ -158,6 +164,12 @@ def _carried_tokenizer(output: OutputFolder[ShardsManifest]) -> Tokenizer:
     return open_saved(output.folder / TOKENIZER_FOLDER, output.previous.tokenizer)
 
 
+def _same_tokenizer(previous: ShardsManifest | None, tokenizer: Tokenizer) -> ShardsManifest | None:
+    """`previous`, if its tokenizer differs at most in its `config`."""
+    stored = previous.tokenizer if previous else None
+    return previous if stored and stored == tokenizer.info.changed(config=stored.config) else None
+
+
 def _open_corpus(folder: Path) -> CorpusManifest:
     corpus = CorpusManifest.read(folder)
     if not corpus.parts:
@@ -192,11 +204,14 @@ def _plan(
     for part in parts:
         by_name[part.source, part.split].append(part)
     key = hash_json([settings, job.tokenizer.hash, job.tokenizer.bos_id if job.bos else None])
+    keys = dict.fromkeys(job.chat_sources, hash_json([key, job.tokenizer.plain()]))
     limit = task_bytes(sum(part.text_bytes for part in parts))
     return {
         name: [
             Task(job, made_from, stem, group, earlier.get(made_from, []))
-            for made_from, stem, group in group_parts(by_name[name], key, limit, finished)
+            for made_from, stem, group in group_parts(
+                by_name[name], keys.get(name[0], key), limit, finished
+            )
         ]
         for name in sorted(by_name, key=lambda name: (name[0], SPLITS.index(name[1])))
     }

@@ -21,6 +21,13 @@ from lmprep.tools.commands.flags import (
 )
 from lmprep.tools.commands.printing import print_json, print_next, print_table
 
+chat_template_option = click.option(
+    "--chat-template",
+    type=PATH,
+    metavar="FILE",
+    help="The Jinja template for conversations.  [default: the tokenizer's]",
+)
+
 
 def print_sources(result: ShardsSummary) -> None:
     """The table of what a shards folder holds."""
@@ -66,6 +73,7 @@ def print_sources(result: ShardsSummary) -> None:
 @click.option("--bos", is_flag=True, help="Start each document with the BOS token.")
 @click.option("--eod", metavar="TOKEN", help="The token that ends a document.  [default: the EOS]")
 @split_rule_option
+@chat_template_option
 @allow_lossy_option
 @replace_option
 @prune_option
