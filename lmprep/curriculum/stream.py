@@ -31,12 +31,13 @@ class Batch:
     """
 
     input_ids: torch.Tensor  # int64 [rows, seq_len]; padding is 0
-    target_ids: torch.Tensor  # int64 [rows, seq_len]; padding is -100
+    target_ids: torch.Tensor  # int64 [rows, seq_len]; padding and masked targets are -100
     source_ids: torch.Tensor  # int64 [rows]; indexes `stream.sources`
     resets: torch.Tensor  # bool [rows]; False where a row continues its text of the step before
     step: int  # from 1
     first_row: int  # of these rows, among those of all ranks
     first_sample: int  # the sample number of that row
+    masked_tokens: int = 0  # the targets that are -100 for lying outside the assistant's turns
 
     def __iter__(self) -> Iterator[Any]:
         yield from (self.input_ids, self.target_ids, self.source_ids, self.resets)
@@ -125,7 +126,14 @@ class BatchStream(IterableDataset[Batch]):
             source_ids = torch.from_numpy(rows.source[start:stop].copy())
             resets = torch.from_numpy(np.full(stop - start, (step - 1) % plan.run_length == 0))
             yield Batch(
-                input_ids, target_ids, source_ids, resets, step, first_row, sample + first_row
+                input_ids,
+                target_ids,
+                source_ids,
+                resets,
+                step,
+                first_row,
+                sample + first_row,
+                masked_tokens=tokens.masked_tokens(slice(start, stop)),
             )
 
 

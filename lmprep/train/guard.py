@@ -22,7 +22,7 @@ class Apply:
 
 @dataclass(frozen=True)
 class Skip:
-    reason: str  # "non_finite", "overflow" or "rollback"
+    reason: str  # "non_finite", "overflow", "rollback" or "no_targets"
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,9 @@ class Rollback:
 
 
 Verdict = Apply | Skip | Rollback
+
+# Even with no gradient, momentum and weight decay would move the weights.
+NO_TARGETS = Skip("no_targets")
 
 
 class Guard:

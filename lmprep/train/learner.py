@@ -20,7 +20,8 @@ from lmprep.train.optim.optimizers import Optimizers
 class Outcome:
     """What a step measured, over all ranks and equal on each."""
 
-    tokens: int  # real targets
+    tokens: int  # sampled: the trained targets and the masked ones
+    targets: int  # trained
     digest: int  # of this step's rows
     stop: bool  # some rank has been asked to
     loss: float = math.nan  # the mean cross-entropy
@@ -92,11 +93,11 @@ class Learner:
         counted, (square, loss, *stats) = self._share(
             batch, torch.cat((norm.square().view(1), sums))
         )
-        tokens = max(counted.tokens, 1)
-        self._to_mean = 1 / (weight * tokens)
+        targets = max(counted.targets, 1)
+        self._to_mean = 1 / (weight * targets)
         return replace(
             counted,
-            loss=loss / tokens,
+            loss=loss / targets,
             norm=math.sqrt(square) * self._to_mean,
             stats=dict(zip(stat_names, zip(stats[::2], stats[1::2], strict=True), strict=True)),
         )
@@ -112,10 +113,11 @@ class Learner:
         self.optimizers.step(lr_scale)
         self._drop_gradients()
 
-    def discard(self) -> None:
-        """The next step does not follow on from what the rows last read, so they start afresh."""
+    def discard(self, *, keep_carry: bool = False) -> None:
+        """Unless what the rows last read is still good, they start afresh."""
         self._drop_gradients()
-        self.carry.keep([])
+        if not keep_carry:
+            self.carry.keep([])
 
     def _drop_gradients(self) -> None:
         self._gradients = []
@@ -168,16 +170,17 @@ class Learner:
         """Sum the counts and `figures` over ranks: one exchange, and one wait for the device."""
         targets = batch.target_ids.numpy()
         digest = rows_digest(batch.input_ids.numpy(), targets, batch.first_sample)
-        tokens, stop = int((targets != IGNORE).sum()), self.stop_requested()
+        trained, stop = int((targets != IGNORE).sum()), self.stop_requested()
+        tokens = trained + batch.masked_tokens
         if self.world.size == 1:
-            return Outcome(tokens, digest, stop), figures.tolist()
+            return Outcome(tokens, trained, digest, stop), figures.tolist()
         # Halves of the digest add up exactly in float64.
-        counts = [tokens, digest >> 32, digest & 0xFFFFFFFF, stop]
+        counts = [tokens, trained, digest >> 32, digest & 0xFFFFFFFF, stop]
         mine = torch.cat((torch.tensor(counts, dtype=torch.float64).to(figures.device), figures))
         totals = self.world.sum(mine).tolist()
-        tokens, high, low, stops = map(int, totals[:4])
+        tokens, trained, high, low, stops = map(int, totals[:5])
         digest = ((high << 32) + low) % 2**64
-        return Outcome(tokens, digest, stops > 0), totals[4:]
+        return Outcome(tokens, trained, digest, stops > 0), totals[5:]
 
 
 def _figures(output: ModelOutput) -> Tensor:

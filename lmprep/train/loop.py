@@ -1,6 +1,6 @@
 """The training loop, for every model and optimizer."""
 
-from lmprep.train.guard import Apply, Rollback, Skip, Verdict
+from lmprep.train.guard import NO_TARGETS, Apply, Rollback, Skip, Verdict
 from lmprep.train.session import Session
 
 
@@ -17,12 +17,12 @@ def train(session: Session) -> None:
             outcome = learner.backward(
                 batch, session.plan.batch_size_at(batch.step), guard.loss_scale
             )
-            verdict = guard.judge(outcome.loss, outcome.norm)
+            verdict = guard.judge(outcome.loss, outcome.norm) if outcome.targets else NO_TARGETS
         match verdict:
             case Apply(max_norm):
                 learner.update(outcome, max_norm, session.lr_scale(batch.step))
             case Skip(reason):
-                learner.discard()
+                learner.discard(keep_carry=verdict is NO_TARGETS)
                 session.count_skipped(batch.step, outcome, reason)
             case Rollback():
                 learner.discard()

@@ -23,16 +23,17 @@ class _RowTally:
     def __init__(self, run: StoredRun) -> None:
         self.plan, self.skipped = run.curriculum.plan, run.skipped
         self.times = [np.zeros(pin.windows, np.uint32) for pin in self.plan.pins]
-        self.sampled, self.unique, self.lost = np.zeros((3, len(self.times)), np.int64)
+        self.sampled, self.unique, self.lost, self.masked = np.zeros((4, len(self.times)), np.int64)
         self.phase_windows: dict[int, np.ndarray] = {}  # by first step
 
-    def add(self, rows: Addresses, targets: np.ndarray) -> None:
-        """`rows` lie in one phase; `targets` has the number of real targets in each."""
+    def add(self, rows: Addresses, targets: np.ndarray, masked: np.ndarray) -> None:
+        """`rows` lie in one phase. Each has so many `targets`, of which so many are `masked`."""
         np.add.at(self.sampled, rows.source, targets)
         skipped = np.zeros(len(targets), bool)
         for first, last in self.skipped:
             skipped |= (first <= rows.step) & (rows.step <= last)
         np.add.at(self.lost, rows.source[skipped], targets[skipped])
+        np.add.at(self.masked, rows.source[~skipped], masked[~skipped])
         phase = self.plan.segment_at(int(rows.step[0])).first_step
         counts = np.bincount(rows.source, minlength=len(self.times))
         self.phase_windows[phase] = self.phase_windows.get(phase, 0) + counts
@@ -54,6 +55,7 @@ class _RowTally:
                 "sampled_tokens": self.sampled[source],
                 "unique_tokens": self.unique[source],
                 "skipped_tokens": self.lost[source],
+                "masked_tokens": self.masked[source],
             }
             for key, claim in claimed.items():
                 if (count := counted.get(key, claim)) != claim:
@@ -83,9 +85,11 @@ def _replay(run: StoredRun, tally: _RowTally) -> dict[int, tuple[str, int]]:
     with progress("audit", run.step, "steps") as advance:
         for steps in step_ranges(curriculum.plan, range(1, run.step + 1)):
             rows = addresses(curriculum, steps)
-            input_ids, target_ids = read_rows(curriculum, rows).ids()
-            targets = np.count_nonzero(target_ids != PAD_TARGET, axis=1)
-            tally.add(rows, targets)
+            found = read_rows(curriculum, rows)
+            input_ids, target_ids = found.ids()
+            trained = np.count_nonzero(target_ids != PAD_TARGET, axis=1)
+            masked = np.zeros_like(trained) if found.masked is None else found.masked.sum(axis=1)
+            tally.add(rows, targets := trained + masked, masked)
             start = 0
             for step, stop in zip(steps, rows.step.searchsorted(steps, "right"), strict=True):
                 sample = int(rows.sample[start])

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NotRequired, TypedDict
 
+from lmprep.curriculum.accounting.masked import masked_tokens
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.curriculum.order.packings.base import PackingLosses
 from lmprep.curriculum.order.plan import Pin, Plan, PlanSegment
@@ -18,6 +19,7 @@ class SourceAccount(PackingLosses):
     sampled_tokens: int
     unique_tokens: int
     skipped_tokens: int
+    masked_tokens: NotRequired[int]  # only for conversations; none of them is a skipped token
     epochs: float
     coverage: float
 
@@ -46,12 +48,12 @@ def ledger_at(curriculum: Curriculum, step: int, skipped: Iterable[Sequence[int]
     """The ledger after `step` steps. `skipped` holds inclusive (first, last) ranges of steps.
 
     It shows only the sources, phases and amendments that had taken effect by then, so a later
-    amendment leaves it as it was. Only a packing that pads opens the shards.
+    amendment leaves it as it was. Only masks and a packing that pads open the shards.
     """
     plan = curriculum.plan
     plan.check_step(step, lowest=0)
-    lost = dict.fromkeys(plan.sources, 0)
-    for first, last in _disjoint(skipped, step):
+    lost, gaps = dict.fromkeys(plan.sources, 0), list(_disjoint(skipped, step))
+    for first, last in gaps:
         before, after = (_sampled(plan, end)[0] for end in (first - 1, last))
         for name in plan.sources:
             lost[name] += curriculum.packing.targets(name, after[name])
@@ -62,6 +64,9 @@ def ledger_at(curriculum: Curriculum, step: int, skipped: Iterable[Sequence[int]
         for pin in plan.pins
         if pin.since_step < max(step, 1)
     }
+    for name, account in sources.items():
+        if plan.pin(name).masks:
+            account["masked_tokens"] = masked_tokens(curriculum, name, step, gaps)
     tokens = sum(source["sampled_tokens"] for source in sources.values())
     ledger: Ledger = {
         "steps": step,
@@ -73,6 +78,10 @@ def ledger_at(curriculum: Curriculum, step: int, skipped: Iterable[Sequence[int]
     if made := [amendment for amendment in plan.amendments if amendment.step < step]:
         ledger["amendments"] = [{"step": a.step, "changes": list(a.changes)} for a in made]
     return ledger
+
+
+def trained_tokens(account: SourceAccount) -> int:
+    return account["sampled_tokens"] - account["skipped_tokens"] - account.get("masked_tokens", 0)
 
 
 def _disjoint(ranges: Iterable[Sequence[int]], step: int) -> Iterable[tuple[int, int]]:

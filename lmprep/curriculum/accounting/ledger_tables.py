@@ -3,7 +3,7 @@
 from typing import Any
 
 from lmprep.curriculum.accounting.balance import times_seen, token_balance
-from lmprep.curriculum.accounting.ledger import Ledger, PhaseAccount, SourceAccount
+from lmprep.curriculum.accounting.ledger import Ledger, PhaseAccount, SourceAccount, trained_tokens
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.errors import LmprepError
 from lmprep.models.settings import ModelSize
@@ -37,19 +37,22 @@ def token_coverage(account: SourceAccount) -> float:
 
 
 def sources_table(ledger: Ledger) -> Table:
+    has_masks = any("masked_tokens" in seen for seen in ledger["sources"].values())
     rows = [
         [
             name,
             seen["sampled_tokens"],
             seen["skipped_tokens"],
-            seen["sampled_tokens"] - seen["skipped_tokens"],
+            *[seen.get("masked_tokens", 0)] * has_masks,
+            trained_tokens(seen),
             f"{seen['sampled_tokens'] / max(ledger['tokens'], 1):.1%}",
             f"{seen['epochs']:.4f}",
             f"{token_coverage(seen):.2%}",
         ]
         for name, seen in ledger["sources"].items()
     ]
-    headers = ["source", "sampled", "skipped", "trained", "share", "epochs", "coverage"]
+    left_out = ["skipped", "masked"] if has_masks else ["skipped"]
+    headers = ["source", "sampled", *left_out, "trained", "share", "epochs", "coverage"]
     return Table(headers, _with_total(rows), f"Tokens after {ledger['steps']:,} steps")
 
 

@@ -33,6 +33,12 @@ def open_folders(paths: list[Path]) -> tuple[list[Shards], list[str]]:
                 f"{one.folder} and {other.folder} both have {', '.join(map(repr, shared))}; "
                 "list only one, or make the other again with other source names (NAME=PATH)"
             )
+    templates = {shards.manifest.chat_template: shards.folder for shards in folders}
+    if len(chats := [folder for template, folder in templates.items() if template]) > 1:
+        faults.append(
+            f"{chats[0]} and {chats[1]} have conversations in different chat templates; shard "
+            "both with the same --chat-template"
+        )
     for shards in folders:
         first = next((s for s in folders if s.tokenizer_info), folders[0])
         same_hash = tokenizer_hash([shards]) in (None, tokenizer_hash(folders))
@@ -46,6 +52,7 @@ def open_folders(paths: list[Path]) -> tuple[list[Shards], list[str]]:
 
 def pin_source(shards: Shards, name: str, data: DataSettings, since_step: int) -> Pin:
     train, val = shards.sequence(name), shards.sequence(name, "val")
+    masked = [train, val] if name in shards.manifest.chat_sources else []
     return Pin(
         name=name,
         tokens=train.tokens,
@@ -53,6 +60,7 @@ def pin_source(shards: Shards, name: str, data: DataSettings, since_step: int) -
         val_tokens=val.tokens,
         val_identity=val.identity,
         since_step=since_step,
+        masks={split.split: split.masks.identity for split in masked},
         **PACKINGS[data.packing].cut(train, val, data)._asdict(),
     )
 
@@ -69,6 +77,11 @@ def pinned_sequence(shards: Shards, pin: Pin, split: str) -> TokenSequence:
             f"source {pin.name!r} in {shards.folder} has changed: its {split} tokens are not "
             "those that this run began with. Restore the earlier shards, and give the new data "
             "another source name"
+        )
+    if pin.masks and sequence.masks.identity != pin.masks[split]:
+        raise LmprepError(
+            f"source {pin.name!r} in {shards.folder} has this run's {split} tokens, but other "
+            "masks than when the run began. Restore the earlier shards"
         )
     return sequence
 

@@ -37,6 +37,7 @@ class Pin(Record):
     since_step: int = 0  # the steps that were done when it entered
     # By split, the stretches of held-out text that are trained on too; see planning/overlap.py.
     trained_on: dict[str, list[tuple[int, int]]] = added({})
+    masks: dict[str, str] = added({})  # their hash by split, if only the assistant is trained on
 
     @property
     def tail_start(self) -> int:

@@ -6,6 +6,7 @@ import numpy as np
 
 from lmprep.curriculum.order.addresses import Addresses, by_source
 from lmprep.curriculum.order.curriculum import Curriculum
+from lmprep.curriculum.order.masking import masked_slots
 from lmprep.curriculum.order.packings.base import RowSpans
 from lmprep.errors import LmprepError
 from lmprep.shards.manifest import id_dtype
@@ -21,6 +22,7 @@ class RowTokens(NamedTuple):
     inputs: np.ndarray  # [rows, seq_len]
     targets: np.ndarray
     filled: np.ndarray | None  # each row's slots before its padding; None if all rows are full
+    masked: np.ndarray | None = None  # bool like `targets`; None if no row is of a masked source
 
     def ids(self, rows: slice = slice(None), out: np.ndarray | None = None) -> np.ndarray:
         """Inputs and targets, padded: int64 [2, rows, seq_len]."""
@@ -31,25 +33,37 @@ class RowTokens(NamedTuple):
             padding = np.arange(inputs.shape[1]) >= self.filled[rows, None]
             np.copyto(pair[0], PAD_INPUT, where=padding)
             np.copyto(pair[1], PAD_TARGET, where=padding)
+        if self.masked is not None:
+            np.copyto(pair[1], PAD_TARGET, where=self.masked[rows])
         return pair
+
+    def masked_tokens(self, rows: slice) -> int:
+        return 0 if self.masked is None else int(np.count_nonzero(self.masked[rows]))
 
 
 def read_rows(curriculum: Curriculum, rows: Addresses) -> RowTokens:
     """The tokens at these addresses."""
     plan, spans = curriculum.plan, rows.spans
     tokens = np.empty((len(spans.row), plan.seq_len + 1), id_dtype(plan.vocab_size))
+    masked = None
     for number, here in by_source(rows.source[spans.row]):
         sequence = curriculum.sequence(plan.sources[number])
         tokens[here] = _read_windows(sequence, spans.start[here], plan.seq_len + 1)
-    return _laid_out(spans, tokens)
+        if plan.pins[number].masks:
+            masked = np.zeros((len(rows.row), plan.seq_len), bool) if masked is None else masked
+            own = RowSpans(*(field[here] for field in spans))
+            masked[masked_slots(sequence.masks, own)] = True
+    return _laid_out(spans, tokens)._replace(masked=masked)
 
 
 def held_out_rows(curriculum: Curriculum, source: str, limit: int) -> tuple[np.ndarray, np.ndarray]:
-    """Input and target ids of up to `limit` rows, int64 [rows, seq_len], padded as in training."""
+    """Input and target ids of up to `limit` rows, int64 [rows, seq_len], masked as in training."""
     held_out = curriculum.held_out(source)
     spans = curriculum.packing.held_out_spans(held_out, limit)
     tokens = _read_windows(held_out.sequence, spans.start, curriculum.plan.seq_len + 1)
     input_ids, target_ids = _laid_out(spans, tokens).ids()
+    if curriculum.plan.pin(source).masks:
+        target_ids[masked_slots(held_out.sequence.masks, spans)] = PAD_TARGET
     return input_ids, target_ids
 
 

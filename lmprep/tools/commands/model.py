@@ -56,6 +56,7 @@ def eval_command(run: Path, as_json: bool, **options: Any) -> None:
 @click.command("sample")
 @click.argument("run", type=PATH)
 @click.option("--prompt", default="", help="The text to continue.  [default: a new document]")
+@click.option("--chat", is_flag=True, help="Take the prompt as a user's message; write the reply.")
 @click.option(
     "--max-tokens",
     default=200,

@@ -3,15 +3,18 @@
 import math
 from collections.abc import Iterator
 from itertools import islice, takewhile
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import torch
 from torch import Tensor
 
 from lmprep.curriculum.accounting.run_folder import ShardPaths
+from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.errors import LmprepError
 from lmprep.models.base import LanguageModel
 from lmprep.storage.files import StrPath
+from lmprep.tokenize.chat.encoder import ChatEncoder
+from lmprep.tokenize.chat.template import ChatTemplateError
 from lmprep.train.checkpoints import load_model
 from lmprep.train.devices.world import join_world
 from lmprep.train.evaluation.texts import opening_id
@@ -20,8 +23,39 @@ from lmprep.train.evaluation.texts import opening_id
 class Sample(TypedDict):
     step: int
     prompt: str
-    text: str  # the prompt and what follows it
+    text: str  # the prompt and what follows it; with `chat`, the reply
     ids: list[int]  # the new tokens
+
+
+class _Beginning(NamedTuple):
+    context: list[int]
+    shown: list[int]  # the end of the context that is part of the text
+    end_id: int | None = None  # besides the separator
+    end_text: str = ""  # ends a turn, in a template that has no token for that
+
+
+def _begin_document(curriculum: Curriculum, prompt: str) -> _Beginning:
+    ids, opening = curriculum.tokenizer().encode(prompt), opening_id(curriculum)
+    if opening != curriculum.eod_id or not ids:
+        return _Beginning([opening, *ids], ids)
+    return _Beginning(ids, ids)  # a prompt may begin anywhere
+
+
+def _begin_reply(curriculum: Curriculum, prompt: str) -> _Beginning:
+    if not prompt:
+        raise LmprepError("--chat needs the user's message; give it with --prompt")
+    if not curriculum.tokenizer().info.chat_template:
+        raise LmprepError(
+            "the run's tokenizer has no chat template; leave out --chat, or train on "
+            "conversations (`lmprep ingest --chat`)"
+        )
+    encoder = ChatEncoder(curriculum.tokenizer())
+    try:
+        context = encoder.prompt_ids([{"role": "user", "content": prompt}])
+        end_id = encoder.end_of_turn_id()
+    except ChatTemplateError as error:
+        raise LmprepError(f"the chat template fails ({error}); leave out --chat") from None
+    return _Beginning(context, [], end_id, encoder.template.end_of_turn if end_id is None else "")
 
 
 def next_token_odds(logits: Tensor, temperature: float, top_k: int | None, top_p: float) -> Tensor:
@@ -72,6 +106,7 @@ def sample(
     run: StrPath,
     *,
     prompt: str = "",
+    chat: bool = False,
     max_tokens: int = 200,
     temperature: float = 0.8,
     top_k: int | None = None,
@@ -82,6 +117,7 @@ def sample(
 ) -> Sample:
     """Continue `prompt` with a run's latest weights, or a checkpoint's, until the document ends.
 
+    With `chat`, it is a user's message, and the text is the assistant's reply.
     A `temperature` of 0 always takes the likeliest token. The same `seed` gives the same text.
     """
     _check(max_tokens, temperature, top_k, top_p, seed)
@@ -92,19 +128,19 @@ def sample(
     with join_world(device) as world, torch.no_grad():
         model, curriculum, step = load_model(run, world.device, shards)
         tokenizer = curriculum.tokenizer()
-        context = prompt_ids = tokenizer.encode(prompt)
-        opening = opening_id(curriculum)
-        if opening != tokenizer.info.eod_id or not prompt_ids:  # a prompt may begin anywhere
-            context = [opening, *prompt_ids]
+        begun = (_begin_reply if chat else _begin_document)(curriculum, prompt)
         drawn = _continuation(
             model,
-            torch.tensor([context], device=world.device),
+            torch.tensor([begun.context], device=world.device),
             tokenizer.info.vocab_size,
             seed,
             temperature=temperature,
             top_k=top_k,
             top_p=top_p,
         )
-        ids = list(takewhile(lambda id_: id_ != tokenizer.info.eod_id, islice(drawn, max_tokens)))
+        ends = tokenizer.info.eod_id, begun.end_id
+        ids = list(takewhile(lambda id_: id_ not in ends, islice(drawn, max_tokens)))
     # Decoded together, since a tokenizer may drop the space that begins a text.
-    return {"step": step, "prompt": prompt, "text": tokenizer.decode(prompt_ids + ids), "ids": ids}
+    text = tokenizer.decode(begun.shown + ids)
+    text = text.partition(begun.end_text)[0] if begun.end_text else text
+    return {"step": step, "prompt": prompt, "text": text, "ids": ids}

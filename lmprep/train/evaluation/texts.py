@@ -1,5 +1,6 @@
 """What is scored: held-out tokens or an outside file, as rows, with their counts and bytes."""
 
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from lmprep.curriculum.order.curriculum import Curriculum
+from lmprep.curriculum.order.masking import masked_count
 from lmprep.curriculum.order.packings.base import HeldOutTokens, RowSpans
 from lmprep.curriculum.order.rows import held_out_rows
 from lmprep.errors import LmprepError
@@ -56,8 +58,12 @@ def held_out_text(curriculum: Curriculum, source: str, windows: int) -> TextRows
     held_out, packing = curriculum.held_out(source), curriculum.packing
     if not (total_tokens := packing.held_out_targets(held_out)):
         return None
+    if curriculum.plan.pin(source).masks:
+        every_span = packing.held_out_spans(held_out, sys.maxsize)
+        total_tokens -= masked_count(held_out.sequence.masks, every_span)
     documents = _document_counts(held_out, packing.held_out_spans(held_out, windows))
-    return TextRows(*held_out_rows(curriculum, source, windows), total_tokens, *documents)
+    rows = TextRows(*held_out_rows(curriculum, source, windows), total_tokens, *documents)
+    return rows if rows.tokens else None
 
 
 def outside_text(curriculum: Curriculum, path: Path, windows: int | None) -> TextRows:

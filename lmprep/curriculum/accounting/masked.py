@@ -1,0 +1,42 @@
+"""The masked targets that a run has sampled. No token is read, and no other source is visited."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from lmprep.curriculum.order.curriculum import Curriculum
+from lmprep.curriculum.order.masking import masked_count
+from lmprep.curriculum.order.plan import Plan
+
+_ROWS_AT_ONCE = 1 << 18
+
+
+def masked_tokens(
+    curriculum: Curriculum, source: str, step: int, skipped: Sequence[tuple[int, int]]
+) -> int:
+    """Up to `step`, and outside the `skipped` ranges of steps, which are sorted and disjoint."""
+    masks, total = curriculum.sequence(source).masks, 0
+    edges = (np.array(skipped, np.int64).reshape(-1, 2) + np.array([0, 1])).ravel()
+    for steps, windows, samples in _sampled_rows(curriculum.plan, source, step):
+        taken = edges.searchsorted(steps, "right") % 2 == 0
+        if taken.any():
+            spans = curriculum.packing.spans(source, windows[taken], samples[taken])
+            total += masked_count(masks, spans)
+    return total
+
+
+def _sampled_rows(plan: Plan, source: str, step: int) -> Iterator[tuple[np.ndarray, ...]]:
+    """The step, the window and its draw's sample number, for a source's rows up to `step`."""
+    number, length = plan.source_numbers[source], plan.run_length
+    at_once, offsets = max(_ROWS_AT_ONCE // length, 1), np.arange(length)
+    for segment in plan.segments:
+        draws = plan.segment_draws(segment, step).get(source, 0)
+        for first in range(0, draws, at_once):
+            numbers = np.arange(first, min(first + at_once, draws))
+            places = plan.mixer(segment).positions(number, numbers)[:, None]
+            units = plan.shuffles.drawn(number, segment.cursors[source] + numbers)[:, None]
+            steps = segment.first_step + places // segment.batch_size * length + offsets
+            rows = np.broadcast_arrays(
+                steps, units * length + offsets, segment.first_sample + places
+            )
+            yield tuple(field[steps <= min(step, segment.last_step)] for field in rows)
