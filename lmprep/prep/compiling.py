@@ -79,7 +79,7 @@ def kernels_of(folder: Path) -> Callable[[Callable[..., Any]], Any]:
     numba's cache notices neither an edit to a callee in another file nor NUMBA_BOUNDSCHECK, so
     both go into the name under which the code is kept.
     """
-    sources = [hash_file(path) for path in sorted(folder.rglob("*.py"))]
+    sources = [hash_file(path) for path in [Path(__file__), *sorted(folder.rglob("*.py"))]]
     version = hash_json([sources, numba.config.BOUNDSCHECK])[:12]  # type: ignore[attr-defined]
 
     def kernel(function: Callable[..., Any]) -> Any:

@@ -7,14 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from lmprep.errors import LmprepError
+from lmprep.prep.compiling import inlined, unsigned
 from lmprep.prep.texts import text_buffers
-from lmprep.tokenize.compiled.machine import (
-    inlined,
-    kernel,
-    trailing_zeros,
-    unsigned,
-    without_lowest,
-)
+from lmprep.tokenize.compiled.machine import kernel, trailing_zeros, without_lowest
 
 MARGIN = 64  # spare bytes around the text and after the ids, as kernels read and write ahead
 BLOCK = 256  # chunks looked up at a time, and up to 63 more

@@ -11,16 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lmprep.prep.compiling import called, inlined, unsigned, wide
 from lmprep.tokenize.compiled.batch import Work
-from lmprep.tokenize.compiled.machine import (
-    called,
-    inlined,
-    kernel,
-    mixed,
-    store,
-    unsigned,
-    wide,
-)
+from lmprep.tokenize.compiled.machine import kernel, mixed, store
 from lmprep.tokenize.compiled.pieces import Bpe, Pieces
 from lmprep.tokenize.compiled.trie import make_trie, piece_at, root, trie_of, walk
 from lmprep.tokenize.compiled.utf8 import character_bytes, code_point

@@ -9,18 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lmprep.prep.compiling import called, inlined, unsigned
 from lmprep.tokenize.compiled.batch import BLOCK, Work
-from lmprep.tokenize.compiled.machine import (
-    called,
-    inlined,
-    kernel,
-    load,
-    load_bytes,
-    mixed,
-    prefetch,
-    store,
-    unsigned,
-)
+from lmprep.tokenize.compiled.machine import kernel, load, load_bytes, mixed, prefetch, store
 
 SLOTS = 1 << 20
 SPILL_WORDS = 1 << 22

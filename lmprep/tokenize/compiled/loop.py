@@ -6,6 +6,7 @@ A `bos_id` of -1 means none.
 
 import numpy as np
 
+from lmprep.prep.compiling import pasted, wide
 from lmprep.tokenize.compiled.batch import Text, Work, list_chunks
 from lmprep.tokenize.compiled.bpe import BpeTables, merge_chunk
 from lmprep.tokenize.compiled.cache import (
@@ -17,7 +18,7 @@ from lmprep.tokenize.compiled.cache import (
     keep,
     look_ahead,
 )
-from lmprep.tokenize.compiled.machine import kernel, pasted, store, wide
+from lmprep.tokenize.compiled.machine import kernel, store
 from lmprep.tokenize.compiled.unigram import UnigramTables, best_path, replay, rounding_class
 
 

@@ -1,46 +1,21 @@
-"""How numba compiles the encoder, and operations on whole words."""
+"""The encoder's operations on whole machine words."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numba
 import numpy as np
 from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
 from numba.cpython.unsafe import numbers
 
-from lmprep.prep.compiling import compiled
-from lmprep.storage.files import hash_file, hash_json
+from lmprep.prep.compiling import inlined, kernels_of, unsigned, wide
 
 _MIX = np.uint64(0x9E3779B97F4A7C15)  # 2**64 divided by the golden ratio
 
-# Nothing allocates, so reference counting (_nrt) would only cost time.
-_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-# Python never calls the functions inside a kernel, and wrappers for them are slow to compile.
-_INNER: dict[str, Any] = _OPTIONS | {"no_cpython_wrapper": True}
-inlined: Any = numba.njit(forceinline=True, **_INNER)
-called: Any = numba.njit(**_INNER)
-# For large functions with one caller: LLVM would optimise their whole call tree once more.
-pasted: Any = numba.njit(inline="always", **_INNER)
 intrinsic: Any = extending.intrinsic
 trailing_zeros: Any = numbers.trailing_zeros
-wide: Any = np.int64  # numba would compile a callee anew for each literal or narrower argument
-unsigned: Any = np.uint64  # as an index, it spares the test for one that counts from the end
-
-_SOURCES = [hash_file(path) for path in sorted(Path(__file__).parent.rglob("*.py"))]
-_VERSION = hash_json([_SOURCES, numba.config.BOUNDSCHECK])[:12]  # type: ignore[attr-defined]
-
-
-def kernel(function: Callable[..., Any]) -> Any:
-    """`compiled`, for a function that Python calls.
-
-    numba's cache notices neither an edit to a callee in another file nor NUMBA_BOUNDSCHECK, so
-    both go into the name under which the code is kept.
-    """
-    function.__qualname__ += f"_{_VERSION}"
-    return compiled(function, **_OPTIONS)
+kernel = kernels_of(Path(__file__).parent)
 
 
 @inlined

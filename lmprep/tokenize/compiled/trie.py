@@ -5,7 +5,8 @@
 
 import numpy as np
 
-from lmprep.tokenize.compiled.machine import inlined, kernel, mixed, prefetch, unsigned, wide
+from lmprep.prep.compiling import inlined, unsigned, wide
+from lmprep.tokenize.compiled.machine import kernel, mixed, prefetch
 from lmprep.tokenize.compiled.pieces import Spellings
 
 

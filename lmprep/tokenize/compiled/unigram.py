@@ -9,16 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lmprep.prep.compiling import called, inlined, unsigned, wide
 from lmprep.tokenize.compiled.batch import RING, Work
-from lmprep.tokenize.compiled.machine import (
-    called,
-    inlined,
-    load,
-    load_bytes,
-    store,
-    unsigned,
-    wide,
-)
+from lmprep.tokenize.compiled.machine import load, load_bytes, store
 from lmprep.tokenize.compiled.pieces import Pieces, Unigram
 from lmprep.tokenize.compiled.trie import make_trie, piece_at, prefetch_nodes, root, walk
 from lmprep.tokenize.compiled.utf8 import character_bytes, previous

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from lmprep.tokenize.compiled.machine import inlined, kernel, load, unsigned, wide
+from lmprep.prep.compiling import inlined, unsigned, wide
+from lmprep.tokenize.compiled.machine import kernel, load
 
 EACH_BYTE = 0x0101010101010101
 

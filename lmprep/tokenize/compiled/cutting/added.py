@@ -5,15 +5,10 @@ A chunk that spells such a token is always that token, so `bpe` needs no mark to
 
 import numpy as np
 
+from lmprep.prep.compiling import inlined, unsigned
 from lmprep.tokenize.compiled.batch import Text
 from lmprep.tokenize.compiled.cutting.pairs import CUT, JOIN, verdicts
-from lmprep.tokenize.compiled.machine import (
-    inlined,
-    kernel,
-    trailing_zeros,
-    unsigned,
-    without_lowest,
-)
+from lmprep.tokenize.compiled.machine import kernel, trailing_zeros, without_lowest
 from lmprep.tokenize.compiled.trie import piece_at, root, trie_of, walk
 
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from lmprep.prep.compiling import inlined
 from lmprep.tokenize.compiled.batch import MARGIN, Text
 from lmprep.tokenize.compiled.cutting.pairs import ASK, CUT, JOIN, pair_table, verdicts
 from lmprep.tokenize.compiled.machine import (
-    inlined,
     kernel,
     load,
     load_bytes,

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from lmprep.tokenize.compiled.machine import inlined, load, wide
+from lmprep.prep.compiling import inlined, wide
+from lmprep.tokenize.compiled.machine import load
 
 JOIN, CUT, ASK = 0, 1, 1 << 8
 

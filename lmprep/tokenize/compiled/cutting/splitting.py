@@ -6,6 +6,7 @@ import threading
 import numpy as np
 
 from lmprep.errors import LmprepError
+from lmprep.prep.compiling import inlined, unsigned, wide
 from lmprep.tokenize.compiled.batch import Text, room
 from lmprep.tokenize.compiled.cutting.automata import (
     KIND,
@@ -14,16 +15,7 @@ from lmprep.tokenize.compiled.cutting.automata import (
     make_automata,
 )
 from lmprep.tokenize.compiled.cutting.patterns import Pattern
-from lmprep.tokenize.compiled.machine import (
-    inlined,
-    kernel,
-    load,
-    store,
-    trailing_zeros,
-    unsigned,
-    wide,
-    without_lowest,
-)
+from lmprep.tokenize.compiled.machine import kernel, load, store, trailing_zeros, without_lowest
 from lmprep.tokenize.compiled.utf8 import EACH_BYTE, code_point, find_unlisted
 
 _LANE_BYTES = 4160  # no power of two, or the lanes would compete for places in the CPU's cache
