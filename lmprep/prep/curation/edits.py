@@ -9,35 +9,40 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lmprep.prep.curation.signals.lines import LINE, split_lines
+from lmprep.prep.curation.signals.lines import LINE, replace_rare, split_lines
 
 _LONGEST_WORD = 1000
 _CITATION = r"\[(?:\d*|edit|citation needed)\]"
 _POLICY = "(?i)terms of use|privacy policy|cookie policy|uses? cookies|use of cookies"
+_FINAL_MARKS = ".?!\"'"
+_HAS_LONG_WORD = LINE.str.contains(rf"(?:^|\s)\S{{{_LONGEST_WORD + 1}}}")
+# Boilerplate stays where C4 would drop the whole document for it, so that the rules see it.
+_IS_BOILERPLATE = ~LINE.str.contains("(?i)lorem ipsum") & (
+    LINE.str.contains("(?i)javascript") | ~LINE.str.contains("{", literal=True)
+)
 
 
 def _to_arrow(texts: pl.Series) -> pa.Array:
     return texts.rechunk().to_arrow().cast(pa.large_string())
 
 
-def _without_long_words(lines: pl.DataFrame) -> pl.DataFrame:
-    long = lines.with_row_index().filter(LINE.str.len_bytes() > _LONGEST_WORD)
-    words = LINE.str.replace_all(r"[\s--[ ]]", " ").str.split(" ")
-    unwanted = long.filter(words.list.eval(pl.element().str.len_chars()).list.max() > _LONGEST_WORD)
-    return lines.filter(~pl.int_range(pl.len(), dtype=pl.UInt32).is_in(unwanted["index"].implode()))
+def _without(lines: pl.DataFrame, suspect: pl.Expr, unwanted: pl.Expr) -> pl.DataFrame:
+    """The slow test `unwanted` is put only to the lines that the quick test `suspect` picks."""
+    found = lines.with_row_index().filter(suspect).filter(unwanted)
+    kept = np.ones(len(lines), bool)
+    kept[found["index"].to_numpy()] = False
+    return lines.filter(kept)
 
 
 def keep_c4_lines(texts: pa.Array) -> pa.Array:
     """C4's lines: those that look like sentences, without citation marks or boilerplate."""
-    lines = split_lines(pl.Series(texts)).with_columns(LINE.str.strip_chars())
-    lines = lines.filter(LINE.str.contains(r"""[.?!"'\]]$"""))  # spares most lines what follows
-    lines = _without_long_words(lines.filter(LINE.str.contains(r"^\S+\s+\S+\s")))
-    lines = lines.with_columns(LINE.str.replace_all(_CITATION, ""))
-    lines = lines.filter(LINE.str.contains(r"""[.?!"']$""") & ~LINE.str.ends_with("..."))
-    # Boilerplate stays where C4 would drop the whole document for it, so that the rules see it.
-    policy = LINE.str.contains(_POLICY) & ~LINE.str.contains("{", literal=True)
-    boilerplate = LINE.str.contains("(?i)javascript") | policy
-    lines = lines.filter(~boilerplate | LINE.str.contains("(?i)lorem ipsum"))
+    lines = split_lines(pl.Series(texts))
+    lines = lines.filter(LINE.str.contains(rf"[{_FINAL_MARKS}\]]\s*$"))  # spares most the rest
+    lines = lines.with_columns(LINE.str.strip_chars()).filter(LINE.str.contains(r"^\S+\s+\S+\s"))
+    lines = _without(lines, LINE.str.len_bytes() > _LONGEST_WORD, _HAS_LONG_WORD)
+    lines = lines.with_columns(replace_rare(lines["line"], _CITATION, ""))
+    lines = lines.filter(LINE.str.contains(f"[{_FINAL_MARKS}]$") & ~LINE.str.ends_with("..."))
+    lines = _without(lines, LINE.str.contains(f"{_POLICY}|javascript"), _IS_BOILERPLATE)
     starts = np.searchsorted(lines["number"].to_numpy(), np.arange(len(texts) + 1))
     by_text = pa.LargeListArray.from_arrays(starts, _to_arrow(lines["line"]))
     return pc.utf8_trim_whitespace(pc.binary_join(by_text, pa.scalar("\n", pa.large_string())))
@@ -107,8 +112,8 @@ def mask_pii(texts: pa.Array) -> pa.Array:
     """Replace keys, e-mail addresses and public IP addresses with fixed marks."""
     masked = pl.Series(texts)
     for pattern in _KEYS:
-        masked = masked.str.replace_all(pattern, KEY_MARK)
-    return _to_arrow(_mask_ips(masked.str.replace_all(_EMAIL, EMAIL_MARK)))
+        masked = replace_rare(masked, pattern, KEY_MARK)
+    return _to_arrow(_mask_ips(replace_rare(masked, _EMAIL, EMAIL_MARK)))
 
 
 EDITS: dict[str, Callable[[pa.Array], pa.Array]] = {"c4": keep_c4_lines, "pii": mask_pii}

@@ -18,9 +18,16 @@ def split_at(texts: pl.Series, separator: str) -> pl.DataFrame:
     return texts.str.split(separator).to_frame("line").with_row_index("number").explode("line")
 
 
+def replace_rare(texts: pl.Series, pattern: str, replacement: str) -> pl.Series:
+    """`replace_all`, without copying the texts that have no match."""
+    rows = texts.str.contains(pattern).arg_true()
+    return texts.clone().scatter(rows, texts.gather(rows).str.replace_all(pattern, replacement))
+
+
 def split_lines(texts: pl.Series) -> pl.DataFrame:
-    """Lines as Python's `splitlines` finds them, but that an empty text has one."""
-    return split_at(texts.str.replace_all(_OTHER_BREAKS, "\n").str.strip_suffix("\n"), "\n")
+    """Lines as Python's `splitlines` finds them."""
+    pieces = split_at(replace_rare(texts, _OTHER_BREAKS, "\n"), "\n")
+    return pieces.filter((LINE != "") | (pl.col("number") == pl.col("number").shift(-1)))
 
 
 def _totals(lines: pl.DataFrame, texts: pl.Series, **terms: pl.Expr) -> Counts:
@@ -37,19 +44,18 @@ def _totals(lines: pl.DataFrame, texts: pl.Series, **terms: pl.Expr) -> Counts:
 
 def count_lines(texts: pl.Series) -> Counts:
     """Over all lines, blank ones too."""
-    lines = split_lines(texts).with_columns(LINE.str.strip_chars())
-    counts = _totals(
-        lines,
+    return _totals(
+        split_lines(texts).with_columns(LINE.str.strip_chars()),
         texts,
         bullets=LINE.str.starts_with("-") | LINE.str.starts_with("•"),
         ellipses=LINE.str.ends_with("...") | LINE.str.ends_with("…"),
     )
-    return counts | {"lines": counts["lines"] * (texts != "").to_numpy()}
 
 
 def measure_lines(texts: pl.Series) -> Counts:
-    lines = split_lines(texts).select("number", chars=_CHARS)
-    longest = lines.group_by("number", maintain_order=True).max()["chars"].to_numpy()
+    lines = split_lines(texts).select("number", chars=_CHARS.cast(pl.Int64))
+    longest = np.zeros(len(texts), np.int64)
+    np.maximum.at(longest, lines["number"].to_numpy(), lines["chars"].to_numpy())
     return _totals(lines, texts, chars=pl.col("chars")) | {"longest": longest}
 
 

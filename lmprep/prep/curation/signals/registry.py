@@ -93,11 +93,10 @@ def _words(batch: Signals, rows: np.ndarray) -> Values:
     }
 
 
-def _per_word(name: str, *marks: str) -> Measure:
+def _per_word(name: str, pattern: str) -> Measure:
     def measure(batch: Signals, rows: np.ndarray) -> Values:
-        texts = batch.strings(rows)
-        counts = [texts.str.count_matches(mark, literal=True).to_numpy() for mark in marks]
-        return {name: _share(np.sum(counts, axis=0), batch.values(_words, rows)["words"])}
+        counts = batch.strings(rows).str.count_matches(pattern).to_numpy()
+        return {name: _share(counts, batch.values(_words, rows)["words"])}
 
     return measure
 
@@ -196,7 +195,7 @@ SIGNALS = {
     "mean_word_length": _ratio(_words, "mean characters in a real word"),
     "letter_word_share": _ratio(_words, "share of words with a letter"),
     "hashes_per_word": _ratio(_per_word("hashes_per_word", "#"), "# signs per word"),
-    "ellipses_per_word": _ratio(_per_word("ellipses_per_word", "...", "…"), "ellipses per word"),
+    "ellipses_per_word": _ratio(_per_word("ellipses_per_word", r"\.{3}|…"), "ellipses per word"),
     "newlines_per_word": _ratio(_per_word("newlines_per_word", "\n"), "newlines per word"),
     "bullet_line_share": _ratio(_lines, "share of lines that start with • or -"),
     "ellipsis_line_share": _ratio(_lines, "share of lines that end in an ellipsis"),
