@@ -9,7 +9,8 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from lmprep.prep.corpus import CorpusManifest, iter_documents
+from lmprep.prep.corpus import CorpusManifest
+from lmprep.prep.documents import iter_documents
 
 ALPHABETS = (range(ord("a"), ord("z") + 1), range(ord("A"), ord("Z") + 1), range(0x4E00, 0xA000))
 TINY_TEXTS = ["Only start-up is timed on this text.", "It has two short documents."]

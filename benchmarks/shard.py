@@ -33,7 +33,8 @@ from benchmarks.harness import (
     report,
 )
 from benchmarks.race import Contender, Text, race, race_parser, report_speed
-from lmprep.prep.corpus import CorpusManifest, iter_documents
+from lmprep.prep.corpus import CorpusManifest
+from lmprep.prep.documents import iter_documents
 from lmprep.shards.reader import Shards
 from lmprep.tokenize.loading import load_tokenizer
 

@@ -6,7 +6,9 @@ from .curriculum.planning.prepare import plan as plan
 from .curriculum.starter.first_recipe import init_recipe as init_recipe
 from .curriculum.stream import open_stream as open_stream
 from .errors import LmprepError as LmprepError
+from .prep.curate import curate as curate
 from .prep.ingest import ingest as ingest
+from .prep.stats import stats as stats
 from .shards.interchange.exporting import export_shards as export_shards
 from .shards.interchange.importing import import_tokens as import_tokens
 from .shards.write.shard import shard as shard

@@ -10,7 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lmprep.errors import LmprepError
-from lmprep.prep.corpus import ReadSettings
+from lmprep.prep.corpus import FAULTS, ReadSettings
+from lmprep.prep.drops import drop_rows
 from lmprep.prep.inputs.archives import unpacked
 from lmprep.prep.readers import decoding
 from lmprep.prep.readers.base import BinaryFileError, FileSection, RawBatch
@@ -22,6 +23,8 @@ MAX_NOTES = 10
 _BATCH_BYTES = 1 << 20
 
 DropRule = Callable[[pa.RecordBatch], np.ndarray]  # says which rows to drop; a text may be null
+# Given every column and the rows to ask about: which of them stay, and how often it was null.
+Condition = Callable[[pa.RecordBatch, np.ndarray], tuple[np.ndarray, int]]
 # Batches, each with the number of its section. Converting many small files at once is far cheaper.
 _Bundle = list[tuple[int, RawBatch]]
 
@@ -64,6 +67,7 @@ class Cleaner:
     """Iterate over `batches()`; the other attributes then say what happened.
 
     `rules` are further reasons to drop a record. The first reason that applies is the one counted.
+    `on_drops` gets the origin and the reason of what was dropped.
     """
 
     def __init__(
@@ -74,9 +78,12 @@ class Cleaner:
         skip_faults: bool,
         budget: int | None = None,
         rules: Mapping[str, DropRule] | None = None,
+        where: Condition | None = None,
+        on_drops: Callable[[pa.RecordBatch], None] | None = None,
     ) -> None:
         self._inputs, self._settings, self._skip_faults = sections, settings, skip_faults
         self._budget, self._rules = budget, rules or {}
+        self._where, self._on_drops = where, on_drops
         self._sections: list[FileSection] = []  # so far, with the members in place of an archive
         self._input_labels: list[str] = []  # for each of those
         self._records: Counter[int] = Counter()  # by section
@@ -84,7 +91,7 @@ class Cleaner:
         self._first_faults: dict[int, Fault] = {}
         self._noted_repairs: set[int] = set()
         self.dropped: Counter[str] = Counter()  # by reason
-        self.read = self.repaired = self.text_bytes = 0
+        self.read = self.repaired = self.text_bytes = self.nulls = 0
         self.cut = False  # whether the budget ran out
         self.cut_in: str | None = None  # the label of the file in which it did
         self.notes: list[str] = []
@@ -148,17 +155,30 @@ class Cleaner:
             [each.file.label for each in self._sections[first : last + 1]], pa.string()
         )
         columns = {"text": texts, "file": labels.take(sections - first), "row": rows}
-        for name in bundle[0][1].columns:
-            columns[name] = pa.concat_arrays([records.columns[name] for _, records in bundle])
-        batch = pa.record_batch(columns | {"repaired": repaired})
+        fields = {
+            name: pa.concat_arrays([records.columns[name] for _, records in bundle])
+            for name in bundle[0][1].columns
+        }
+        kept = {n: column for n, column in fields.items() if n not in self._settings.where_fields}
+        batch = pa.record_batch(columns | kept | {"repaired": repaired})
 
         drops = list(self._drops(batch, lengths))
+        if self._where:
+            every = pa.record_batch(columns | fields | {"text": texts.fill_null("")})
+            asked = ~np.logical_or.reduce([dropped for _, dropped in drops])
+            passed, nulls = self._where(every, asked)
+            drops.append(("where", ~passed))
+        drops += [(reason, rule(batch)) for reason, rule in self._rules.items()]
         keep = ~np.logical_or.reduce([dropped for _, dropped in drops])
         read = self._within_budget(lengths * keep)
         if self.cut:
             self.cut_in = self._input_labels[sections[read]]
         keep[read:] = False
-        self._count_drops(drops, faults, read)
+        if self._where:
+            asked[read:] = False
+            self.nulls += self._where(every, asked)[1] if self.cut else nulls
+        if not keep[:read].all():
+            self._count_drops(batch.slice(0, read), drops, faults)
         for number, records in bundle:
             self._records[number] += len(records.values)
         self.read += read
@@ -176,17 +196,19 @@ class Cleaner:
         if self._settings.min_chars > 1:
             characters = pc.utf8_length(batch["text"]).fill_null(0).to_numpy()
             yield "too_short", characters < self._settings.min_chars
-        for reason, rule in self._rules.items():
-            yield reason, rule(batch)
 
     def _count_drops(
-        self, drops: list[tuple[str, np.ndarray]], faults: Iterable[int], read: int
+        self, batch: pa.RecordBatch, drops: list[tuple[str, np.ndarray]], faults: dict[int, Fault]
     ) -> None:
-        counted = np.zeros(read, bool)
-        counted[[number for number in faults if number < read]] = True  # by `_report`
-        for reason, dropped in drops:
-            self.dropped[reason] += int((dropped[:read] & ~counted).sum())
-            counted |= dropped[:read]
+        reasons = [*(reason for reason, _ in drops), *FAULTS]
+        codes = np.select([dropped for _, dropped in drops], range(len(drops)), -1)
+        codes[list(faults)] = [reasons.index(fault.reason) for fault in faults.values()]
+        codes = codes[: len(batch)]
+        counts = np.bincount(codes[codes >= 0]).tolist()
+        self.dropped.update(dict(zip(reasons, counts, strict=False)))
+        if self._on_drops:
+            source = self._inputs[0].file.label.partition("/")[0]
+            self._on_drops(drop_rows(source, batch, reasons, codes))
 
     def _within_budget(self, kept_bytes: np.ndarray) -> int:
         """How many of the records are read before the first that would pass the budget."""
@@ -197,7 +219,7 @@ class Cleaner:
         return read
 
     def _report(self, section: int, row: int, fault: Fault | None) -> None:
-        """Count or raise a fault; with none, the record was repaired."""
+        """Note or raise a fault; with none, the record was repaired."""
         file = self._sections[section].file
         if fault is None:
             if section in self._noted_repairs:
@@ -205,7 +227,6 @@ class Cleaner:
             self._noted_repairs.add(section)
             note = f"{file.label}, row {row}: a lone surrogate was replaced with U+FFFD"
         elif self._skip_faults:
-            self.dropped[fault.reason] += 1
             fieldless = fault.reason in ("missing", "malformed")
             self._fieldless[section] += fieldless and file.format != "text"
             self._first_faults.setdefault(section, fault)

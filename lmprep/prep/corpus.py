@@ -1,16 +1,15 @@
 """The stored form of a corpus: its manifest, and how to read its Parquet parts."""
 
-import functools
-import heapq
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import reduce
 from pathlib import Path
-from typing import Literal, NotRequired, Self, TypedDict, cast
+from typing import Any, Literal, NotRequired, Self, TypedDict, cast
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from lmprep.errors import LmprepError, suggest
+from lmprep.errors import LmprepError
 from lmprep.progress import warn
 from lmprep.storage.files import StrPath
 from lmprep.storage.manifests import FileRecord, Manifest
@@ -22,27 +21,26 @@ OnError = Literal["fail", "skip"]
 TextMode = Literal["file", "line", "separator"]
 Format = Literal["parquet", "arrow", "jsonl", "json", "csv", "tsv", "text", "wet", "tar", "zip"]
 
-# The columns of every part. Kept fields follow them.
+SPLITS: tuple[Split, ...] = ("train", "val")
+# The columns of every part. Kept fields and scores follow them.
 SCHEMA = pa.schema([("text", pa.large_string()), ("file", pa.string()), ("row", pa.int64())])
+OWN_COLUMNS = (*SCHEMA.names, "source", "split")  # every document has these
 # Fatal, unless --on-error skip.
 FAULTS = ("missing", "wrong_type", "malformed", "unknown_role", "no_assistant_turn")
 # A record may be dropped for any reason. These are stored first, and others by name.
 _FIRST_REASONS = ("null", "empty", *FAULTS, "too_short", "duplicate", "near_duplicate", "excluded")
-WORK_FOLDER = ".lmprep-ingest"  # exists only while an ingest is unfinished
-
-
-class CorpusDocument(TypedDict):
-    source: str
-    split: Split
-    file: str
-    row: int
-    text: str
+WORK_FOLDER = ".lmprep-ingest"  # exists only while an ingest or a curate is unfinished
 
 
 class UnreadInputs(TypedDict):
     max_bytes: int
     files: int  # that were not read to their end
     first_file: str
+
+
+class EditCounts(TypedDict):
+    documents: int  # that were changed
+    bytes: int  # by which those grew or shrank
 
 
 class SourceCounts(TypedDict):
@@ -53,6 +51,17 @@ class SourceCounts(TypedDict):
     repaired: int
     dropped: dict[str, int]
     unread: NotRequired[UnreadInputs]  # only if --max-bytes ran out
+    nulls: NotRequired[dict[str, int]]  # how often each condition was null, and so false
+    edited: NotRequired[dict[str, EditCounts]]
+    moved: NotRequired[dict[str, int]]  # to each of its buckets
+    received: NotRequired[dict[str, int]]  # from the source whose bucket it is
+
+
+def add_counts(first: Any, second: Any) -> Any:
+    """The sum of two numbers, or of two nested dicts of them."""
+    if not (isinstance(first, dict) and isinstance(second, dict)):
+        return first + second
+    return first | {k: add_counts(first[k], v) if k in first else v for k, v in second.items()}
 
 
 class Counts(Record):
@@ -62,6 +71,8 @@ class Counts(Record):
     kept: int = 0
     repaired: int = 0
     dropped: dict[str, int] = {}
+    nulls: dict[str, int] = added({})
+    edited: dict[str, dict[str, int]] = added({})
 
     @classmethod
     def of(
@@ -77,11 +88,15 @@ class Counts(Record):
 
     @classmethod
     def total(cls, groups: Sequence["Group"]) -> Self:
-        return cls.of(
+        total = cls.of(
             [part for group in groups for part in group.parts],
             read=sum(group.counts.read for group in groups),
             repaired=sum(group.counts.repaired for group in groups),
             dropped=sum((Counter(group.counts.dropped) for group in groups), Counter[str]()),
+        )
+        return total.changed(
+            nulls=reduce(add_counts, (group.counts.nulls for group in groups), {}),
+            edited=reduce(add_counts, (group.counts.edited for group in groups), {}),
         )
 
 
@@ -119,13 +134,20 @@ class Group(Record):
     notes: list[str]  # the first few skipped records and repairs
     binaries: list[str]  # inputs and members of archives that were passed over once opened
     parts: list[Part]
+    dropped: FileRecord | None = added(None)  # each dropped record's origin and reason
+    measures: FileRecord | None = added(None)  # a sample of the values that `curate` tested
+    moved_from: str | None = added(None)  # for a bucket, the source that it was taken from
+
+    @property
+    def files(self) -> list[FileRecord]:
+        return [*(part.file for part in self.parts), *filter(None, [self.dropped, self.measures])]
 
 
 class KeptField(Record):
     """A field of the input that is stored as a further column. Where absent, it is null."""
 
     path: str  # as in --text-field
-    type: str  # Arrow's name for it, such as "string", "int64" or "double"
+    type: str  # Arrow's name for it, such as "string" or "double"; "null" if it has no value
 
 
 class ReadSettings(Record):
@@ -142,6 +164,13 @@ class ReadSettings(Record):
     records: str | None = added(None)  # the path to them inside a JSON object
     chat: str | None = added(None)  # the text field, if it holds conversations
     kept_fields: dict[str, KeptField] = added({})  # by the name of the column
+    where: str | None = added(None)
+    where_fields: dict[str, KeptField] = added({})  # that `where` reads, and that are not kept
+
+    @property
+    def read_fields(self) -> dict[str, KeptField]:
+        """What a reader gives beside the text."""
+        return self.kept_fields | self.where_fields
 
 
 class CorpusSource(Record):
@@ -152,23 +181,54 @@ class CorpusSource(Record):
     found_in: str | None  # the name of the bare folder that made this source
     pinned: int | None = None  # the hash of a text that stays in training for good
     unread: list[str] = added([])  # the inputs that --max-bytes left unread, or partly read
+    scores: list[str] = added([])  # the columns that `curate` added
+
+    @property
+    def columns(self) -> list[str]:
+        """Its kept fields and scores."""
+        return [*self.settings.kept_fields, *self.scores]
+
+
+class StoredRule(Record):
+    """A document stays if it meets `keep`."""
+
+    name: str
+    keep: str
+    sources: list[str] | None = None  # that it applies to; None for all
+
+
+class CurateSettings(Record):
+    """All that decides what `curate` makes of a corpus."""
+
+    edits: dict[str, list[str] | None] = {}  # in order, each with the sources that it applies to
+    scores: dict[str, str] = {}  # each scorer's fingerprint
+    rules: list[StoredRule] = []
+    exclude: str | None = None  # a hash of the excluded n-grams
+    dedup: Dedup = "none"
+    buckets: list[tuple[str, str]] = []  # a name and a condition
+
+
+class Curation(Record):
+    settings: CurateSettings
+    earlier: dict[str, dict[str, Any]]  # `counts()` of the corpus that it was made from
 
 
 class CorpusManifest(Manifest):
     KIND = "corpus"
-    MADE_BY = "lmprep ingest"
+    MADE_BY = "lmprep ingest (or curate)"
 
     sources: dict[str, CorpusSource]
     groups: list[Group]  # in arrival order
     passed_over: list[str] = added([])  # files beside the inputs that were not read
     exclusions: FileRecord | None = added(None)  # the phrases of every --exclude so far
+    curation: Curation | None = added(None)  # if `curate` made it
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         manifest = super().read(folder)
         if (folder / WORK_FOLDER).exists():
             warn(
-                f"the latest `lmprep ingest` into {folder} is unfinished; "
+                f"the latest `lmprep ingest` or `curate` into {folder} is unfinished; "
                 "this is the corpus as it was before that"
             )
         return manifest
@@ -182,12 +242,17 @@ class CorpusManifest(Manifest):
         """In stored order."""
         return [part for group in self.groups for part in group.parts]
 
-    def counts(self) -> dict[str, SourceCounts]:
-        """The "sources" mapping of `ingest --json`."""
-        groups: dict[str, list[Group]] = {name: [] for name in self.sources}
+    def own_counts(self) -> dict[str, SourceCounts]:
+        """What the command that made the corpus did, by the source that it read."""
+        buckets = {group.source for group in self.groups if group.moved_from}
+        groups: dict[str, list[Group]] = {n: [] for n in self.sources if n not in buckets}
         for group in self.groups:
-            groups[group.source].append(group)
+            groups[group.moved_from or group.source].append(group)
         counts = {name: cast(SourceCounts, Counts.total(g).plain()) for name, g in groups.items()}
+        for group in self.groups:
+            if group.moved_from:
+                moved = counts[group.moved_from].setdefault("moved", {})
+                moved[group.source] = moved.get(group.source, 0) + group.counts.kept
         for name, source in self.sources.items():
             if source.unread and source.max_bytes:
                 counts[name]["unread"] = UnreadInputs(
@@ -197,8 +262,25 @@ class CorpusManifest(Manifest):
                 )
         return counts
 
+    def counts(self) -> dict[str, SourceCounts]:
+        """From the rows that `ingest` read, through every `curate`, to what each source holds.
+
+        For each, read + received = dropped + moved + kept.
+        """
+        if self.curation is None:
+            return self.own_counts()
+        chained: dict[str, Any] = {}
+        for name, own in self.own_counts().items():
+            moved, earlier = own.get("moved", {}), self.curation.earlier[name]
+            kept = own["kept"] - sum(moved.values())
+            chained[name] = add_counts(earlier, {**own, "read": 0}) | {"kept": kept}
+            for bucket, count in moved.items():
+                chained[bucket] = Counts(kept=count).plain() | {"received": {name: count}}
+        return {name: chained[name] for name in self.sources}
+
     def stored_files(self) -> list[FileRecord]:
-        return [part.file for part in self.parts] + ([self.exclusions] if self.exclusions else [])
+        files = [file for group in self.groups for file in group.files]
+        return files + ([self.exclusions] if self.exclusions else [])
 
 
 def read_part(
@@ -206,7 +288,7 @@ def read_part(
 ) -> Iterator[pa.RecordBatch]:
     """A batch per row group, of all columns unless some are named."""
     path = Path(folder) / part.file.path
-    fix = "run the same `lmprep ingest` again to remake it"
+    fix = "run the same `lmprep ingest` again (or `curate`) to remake it"
     if fault := part.file.fault(Path(folder), contents=False):
         raise LmprepError(f"{fault}; {fix}")
     try:
@@ -216,37 +298,3 @@ def read_part(
                 yield from table.to_batches()
     except (pa.ArrowException, OSError) as error:
         raise LmprepError(f"{path} is damaged ({error}); {fix}") from None
-
-
-def _documents(folder: Path, parts: Iterable[Part]) -> Iterator[CorpusDocument]:
-    for part in parts:
-        for batch in read_part(folder, part, ["file", "row", "text"]):
-            for document in batch.to_pylist():
-                yield cast(CorpusDocument, {"source": part.source, "split": part.split} | document)
-
-
-def _group_documents(folder: Path, group: Group, splits: Iterable[str]) -> Iterator[CorpusDocument]:
-    places = {each.file: number for number, each in enumerate(group.inputs)}
-
-    @functools.lru_cache(maxsize=2)
-    def place(file: str) -> tuple[int, str]:
-        """A member comes where its archive does, and there by name."""
-        holders = (name for name in places if file.startswith(f"{name}/"))
-        return places.get(file if file in places else next(holders, ""), len(places)), file
-
-    by_split = [_documents(folder, [p for p in group.parts if p.split == s]) for s in splits]
-    yield from heapq.merge(*by_split, key=lambda found: (place(found["file"]), found["row"]))
-
-
-def iter_documents(
-    folder: StrPath, source: str | None = None, split: str | None = None
-) -> Iterator[CorpusDocument]:
-    """Each document's source, split, file, row and text, in arrival order."""
-    if split not in (None, "train", "val"):
-        raise LmprepError(f"unknown split {split!r}; {suggest(str(split), ['train', 'val'])}")
-    manifest = CorpusManifest.read(Path(folder))
-    if source is not None and source not in manifest.sources:
-        raise LmprepError(f"{folder} has no source {source!r}; {suggest(source, manifest.sources)}")
-    for group in manifest.groups:
-        if source in (None, group.source):
-            yield from _group_documents(Path(folder), group, [split] if split else ["train", "val"])

@@ -39,6 +39,8 @@ def ingest(
     out: StrPath,
     *,
     text_field: options.BySource = (),
+    keep_field: options.BySource = (),
+    where: str | Sequence[str] = (),
     records: options.BySource = (),
     text_mode: TextMode | None = None,
     separator: str | None = None,
@@ -73,8 +75,7 @@ def ingest(
     arguments = options.as_list(inputs)
     _check_values(arguments, val_fraction, min_chars, budget, text_mode, separator)
     folder = Path(out).absolute()
-    # This refuses another kind of folder at once.
-    stored = CorpusManifest.read_to_update(folder, "ingest").groups if folder_kind(folder) else []
+    stored = _stored_groups(folder)
     found = find_inputs(
         arguments,
         options.as_list(val),
@@ -88,6 +89,7 @@ def ingest(
     _pass_on(found, Asked(format, tuple(options.as_list(ignore)), assumed_text=assumed_text))
     record_paths = options.by_source("--records", options.as_list(records), found.files)
     fields = options.text_fields_by_source(options.as_list(text_field), found.files)
+    kept = options.kept_fields_by_source(options.as_list(keep_field), found.files)
     encodings = options.by_source("--encoding", options.as_list(encoding), found.files)
     settings = {
         name: ReadSettings(
@@ -99,6 +101,8 @@ def ingest(
             min_chars=min_chars,
             val_fraction=0 if name in with_val else val_fraction,
             dedup=dedup,
+            kept_fields=kept[name],
+            where=options.all_of(options.as_list(where)),
         )
         for name in found.files
     }
@@ -120,6 +124,19 @@ def ingest(
     _list_passed_over(binaries)
     report(manifest)
     return {"sources": manifest.counts(), "passed_over": passed_over + binaries}
+
+
+def _stored_groups(folder: Path) -> list[Group]:
+    """Another kind of folder is refused at once."""
+    if not folder_kind(folder):
+        return []
+    manifest = CorpusManifest.read_to_update(folder, "ingest")
+    if manifest.curation:
+        raise LmprepError(
+            f"{folder} was made by `lmprep curate`; ingest into the corpus that it was made from, "
+            "and run the same `lmprep curate` again"
+        )
+    return manifest.groups
 
 
 def _check_values(

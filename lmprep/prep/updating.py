@@ -12,6 +12,8 @@ from lmprep.prep.groups.parts import flush_names, stray_files
 from lmprep.prep.groups.survey import InputSurvey, identify
 from lmprep.prep.inputs.archives import samples
 from lmprep.prep.inputs.sources import FoundInputs
+from lmprep.prep.kept_fields import widened, with_field_types
+from lmprep.prep.readers.base import WiderTypeError
 from lmprep.prep.readers.registry import choose_text_fields
 from lmprep.progress import note, warn
 from lmprep.storage.manifests import FileRecord, write_blocks
@@ -39,18 +41,19 @@ def update(
     try:
         exclusions = _exclusions(output, rerun, found, sources)
         sources = {name: _complete(rerun, name, each, exclusions) for name, each in sources.items()}
-        rerun.check_settings(sources)
-        built = _build(rerun, found, _unnamed_sources(rerun, sources) | sources, workers, engine)
+        files = {name: list(each.values()) for name, each in found.files.items()}
+        sources = with_field_types(sources, files, {} if replace else old.sources)
+        built = _build_with_wide_types(rerun, found, sources, workers, engine)
         rerun.check_outcome(built)
     except OverwriteError:
         if was_finished:
-            output.finish(old, stray_files(folder, old.parts))  # a refusal leaves no trace
+            output.finish(old, stray_files(folder, old))  # a refusal leaves no trace
         raise
     _require_documents(built)
     _report_absent(rerun)
     manifest = _described(built, rerun, found, exclusions, output)
-    flush_names(folder, manifest.parts)  # a damaged part may be remade under the same manifest
-    output.finish(manifest, stray_files(folder, manifest.parts))
+    flush_names(folder, manifest)  # a damaged part may be remade under the same manifest
+    output.finish(manifest, stray_files(folder, manifest))
     return manifest
 
 
@@ -115,6 +118,29 @@ def _unnamed_sources(rerun: Rerun, named: dict[str, CorpusSource]) -> dict[str, 
             "name that source too and pass --replace, so that it is read again"
         )
     return unnamed
+
+
+def _build_with_wide_types(
+    rerun: Rerun,
+    found: FoundInputs,
+    sources: dict[str, CorpusSource],
+    workers: int | None,
+    engine: Engine,
+) -> CorpusManifest:
+    """Start again whenever a field turns out to need a wider type. Other sources' work is kept."""
+    while True:
+        rerun.check_settings(sources)
+        try:
+            return _build(rerun, found, _unnamed_sources(rerun, sources) | sources, workers, engine)
+        except WiderTypeError as error:
+            name, field = error.source, error.field
+            if name in rerun.old.sources and not rerun.replace:
+                raise OverwriteError(
+                    f"{error}. Pass --replace to store all of {name!r} again, with {field.type}"
+                ) from None
+            note(f"The field {field.path!r} of {name!r} holds {field.type}; reading it as that")
+            wider = sources[name].changed(settings=widened(sources[name].settings, field))
+            sources = sources | {name: wider}
 
 
 def _build(
@@ -205,10 +231,12 @@ def _why_no_documents(group: Group) -> Iterator[str]:
 def report(manifest: CorpusManifest) -> None:
     for line in [line for group in manifest.groups for line in group.notes][:SHOWN]:
         warn(line)
-    for name, counts in manifest.counts().items():
+    for name, counts in manifest.own_counts().items():
         if not counts["kept"]:
             dropped = ", ".join(f"{n:,} {reason}" for reason, n in counts["dropped"].items())
             warn(f"the source {name!r} has no documents ({dropped or 'no records'})")
+        for condition, count in counts.get("nulls", {}).items():
+            note(f"{name}: the condition `{condition}` was null, and so false, {count:,} times")
         if unread := counts.get("unread"):
             note(
                 f"--max-bytes ran out in {unread['first_file']}, so {unread['files']:,} of the "

@@ -18,6 +18,8 @@ COMMANDS = {
     "demo": "run",
     "run": "run",
     "ingest": "ingest",
+    "stats": "curate",
+    "curate": "curate",
     "tokenize": "tokenize",
     "shard": "shard",
     "init": "plan",

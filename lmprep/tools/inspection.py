@@ -7,7 +7,8 @@ from typing import Literal, TypedDict, cast
 from lmprep.curriculum.accounting.run_folder import CheckpointManifest, StoredRun
 from lmprep.errors import LmprepError, listed
 from lmprep.prep.corpus import CorpusManifest
-from lmprep.prep.corpus import iter_documents as corpus_documents
+from lmprep.prep.documents import iter_documents as corpus_documents
+from lmprep.prep.documents import iter_dropped
 from lmprep.shards.documents import Document
 from lmprep.shards.documents import iter_documents as shards_documents
 from lmprep.shards.interchange.exporting import TokensManifest
@@ -62,12 +63,26 @@ def verify(folder: StrPath) -> Verified:
 
 
 def documents(
-    folder: StrPath, *, source: str | None = None, split: Literal["train", "val"] | None = None
+    folder: StrPath,
+    *,
+    source: str | None = None,
+    split: Literal["train", "val"] | None = None,
+    where: str | None = None,
+    dropped: bool = False,
 ) -> Iterator[Document]:
-    """The documents of a corpus or of shards, in stored order, as `lmprep cat` prints them."""
+    """The documents of a corpus or of shards, in stored order, as `lmprep cat` prints them.
+
+    `where` is a condition in SQL. With `dropped`, each has only `source`, `file`, `row`, `reason`.
+    """
     kind = kind_of(Path(folder))
+    if dropped and split:
+        raise LmprepError("a dropped document is in no split; leave out --split or --dropped")
+    if kind == "corpus" and dropped:
+        return cast(Iterator[Document], iter_dropped(folder, source, where))
     if kind == "corpus":
-        return cast(Iterator[Document], corpus_documents(folder, source, split))
-    if kind == "shards":
-        return shards_documents(folder, source, split)
-    raise LmprepError(f"{folder} is a {kind} folder; name a corpus or shards")
+        return cast(Iterator[Document], corpus_documents(folder, source, split, where))
+    if kind != "shards":
+        raise LmprepError(f"{folder} is a {kind} folder; name a corpus or shards")
+    if dropped or where is not None:
+        raise LmprepError(f"{folder} holds shards; for --where and --dropped, name their corpus")
+    return shards_documents(folder, source, split)

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from lmprep.errors import LmprepError
-from lmprep.prep.corpus import iter_documents
+from lmprep.prep.documents import iter_documents
 from lmprep.prep.ingest import ingest
 
 A, B, C = (b'{"text":"%s"}\n' % word for word in (b"alpha", b"beta", b"gamma"))

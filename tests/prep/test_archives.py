@@ -11,7 +11,7 @@ import zipfile
 import pytest
 
 from lmprep.errors import LmprepError
-from lmprep.prep.corpus import iter_documents
+from lmprep.prep.documents import iter_documents
 from lmprep.prep.ingest import ingest
 from lmprep.storage import archives
 from lmprep.storage.streams import zstd

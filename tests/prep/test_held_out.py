@@ -10,7 +10,8 @@ import pytest
 
 import lmprep
 from lmprep.errors import LmprepError
-from lmprep.prep.corpus import CorpusManifest, iter_documents
+from lmprep.prep.corpus import CorpusManifest
+from lmprep.prep.documents import iter_documents
 from lmprep.prep.groups import building, keys
 from lmprep.prep.ingest import ingest
 from tests.prep.helpers import A, B, C, contents, jsonl, origins, prose, texts, write

@@ -11,7 +11,8 @@ from urllib.parse import unquote
 import pytest
 
 from lmprep.errors import LmprepError
-from lmprep.prep.corpus import CorpusManifest, iter_documents
+from lmprep.prep.corpus import CorpusManifest
+from lmprep.prep.documents import iter_documents
 from lmprep.prep.ingest import ingest
 from lmprep.storage import retry
 from tests.prep.helpers import A, B, contents, jsonl, parquet, prose, texts, write

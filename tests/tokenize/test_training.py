@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from sentencepiece import SentencePieceProcessor
 
 from lmprep.errors import LmprepError
-from lmprep.prep.corpus import CorpusManifest, iter_documents
+from lmprep.prep.corpus import CorpusManifest
+from lmprep.prep.documents import iter_documents
 from lmprep.prep.ingest import ingest
 from lmprep.tokenize import sampling
 from lmprep.tokenize.loading import load_tokenizer

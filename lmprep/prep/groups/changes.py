@@ -21,7 +21,7 @@ class OverwriteError(LmprepError):
 
 def _option(name: str, value: object) -> str:
     flag = _FLAGS.get(name, "--" + name.replace("_", "-"))
-    if value is None or name == "exclude":
+    if value in (None, {}) or name == "exclude":
         return f"another {flag}" if value else f"no {flag}"
     return f"{flag} {','.join(value) if isinstance(value, list | dict) else value}"
 
@@ -30,7 +30,9 @@ def _other_flags(before: CorpusSource, now: CorpusSource, groups: list[Group]) -
     """The stored options whose new values could give `groups` other documents."""
     for name in ReadSettings.model_fields:
         old, new = getattr(before.settings, name), getattr(now.settings, name)
-        if old != new and (old or name != "text_fields"):  # text files have no fields
+        if name == "where_fields" or (name == "text_fields" and not old):  # text files have none
+            continue
+        if old != new:
             yield _option(name, old)
     taken = sum(group.text_bytes for group in groups if not group.held_out)
     was_cut = any(group.cut_at is not None for group in groups)

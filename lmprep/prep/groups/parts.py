@@ -11,7 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from lmprep.prep.corpus import Part, Split
+from lmprep.prep.corpus import CorpusManifest, Part, Split
+from lmprep.prep.drops import LISTS_FOLDER
 from lmprep.prep.groups.keys import save_keys, text_keys
 from lmprep.prep.texts import text_buffers, text_hashes, text_sizes
 from lmprep.storage.files import STAGING_SUFFIX, flush, hash_file, scratch
@@ -20,7 +21,7 @@ from lmprep.storage.manifests import FileRecord
 ROW_GROUP_BYTES = 4 << 20
 PART_ROW_GROUPS = 24
 _DOCUMENT_OVERHEAD = 256  # bytes added to each text, so that a part's documents are bounded too
-_PART_NAME = re.compile(r"\d{5,}-\d{3,}-([0-9a-f]{16})\.parquet")
+_OWN_NAME = re.compile(r"(?:\d{5,}-\d{3,}|dropped|measures)-([0-9a-f]{16})\.parquet")
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Destination:
         return chosen if self.pinned is None else chosen & (hashes != np.uint64(self.pinned))
 
 
-class _SplitWriter(ExitStack):
+class SplitWriter(ExitStack):
     """Cuts row groups and parts by size alone, so the bytes don't depend on the batching."""
 
     def __init__(self, destination: Destination, split: Split) -> None:
@@ -131,7 +132,7 @@ class _SplitWriter(ExitStack):
             save_keys(where.folder, self.parts[-1], self._keys)
 
 
-def _select(batch: pa.RecordBatch, chosen: np.ndarray) -> list[pa.RecordBatch]:
+def select_rows(batch: pa.RecordBatch, chosen: np.ndarray) -> list[pa.RecordBatch]:
     """The chosen rows: as slices, which copy nothing, unless there would be many.
 
     A few rows are copied: while they wait for a row group, slices would keep their whole batch.
@@ -144,28 +145,28 @@ def _select(batch: pa.RecordBatch, chosen: np.ndarray) -> list[pa.RecordBatch]:
 
 
 def write_parts(batches: Iterable[pa.RecordBatch], destination: Destination) -> list[Part]:
-    with _SplitWriter(destination, "train") as train, _SplitWriter(destination, "val") as val:
+    with SplitWriter(destination, "train") as train, SplitWriter(destination, "val") as val:
         for batch in filter(len, batches):
             if "repaired" in batch.schema.names and not destination.temporary:
                 batch = batch.drop_columns("repaired")
             held_out = destination.held_out(batch["text"])
             for writer, chosen in (train, ~held_out), (val, held_out):
-                for run in _select(batch, chosen):
+                for run in select_rows(batch, chosen):
                     writer.add(run)
         return train.finish() + val.finish()
 
 
-def flush_names(folder: Path, parts: Iterable[Part]) -> None:
-    """Once for each folder of parts, before a manifest lists them: tasks need not each wait."""
-    for holder in {(folder / part.file.path).parent for part in parts}:
+def flush_names(folder: Path, manifest: CorpusManifest) -> None:
+    """Once for each folder of files, before a manifest lists them: tasks need not each wait."""
+    for holder in {(folder / file.path).parent for file in manifest.stored_files()}:
         flush(holder)
 
 
-def stray_files(folder: Path, keep: Iterable[Part]) -> Iterator[Path]:
+def stray_files(folder: Path, manifest: CorpusManifest) -> Iterator[Path]:
     """What killed runs left. A file whose name holds the hash of its contents can only be ours."""
-    wanted = {folder / part.file.path for part in keep}
-    for split in folder / "train", folder / "val":
-        yield from sorted(split.glob(f"*/.*{STAGING_SUFFIX}"))  # from a Ray worker that died
-        for path in sorted(set(split.glob("*/*.parquet")) - wanted):
-            if (named := _PART_NAME.fullmatch(path.name)) and hash_file(path).startswith(named[1]):
+    wanted = {folder / file.path for file in manifest.stored_files()}
+    for holder in "train/*", "val/*", LISTS_FOLDER:
+        yield from sorted(folder.glob(f"{holder}/.*{STAGING_SUFFIX}"))  # from a worker that died
+        for path in sorted(set(folder.glob(f"{holder}/*.parquet")) - wanted):
+            if (named := _OWN_NAME.fullmatch(path.name)) and hash_file(path).startswith(named[1]):
                 yield path

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lmprep.errors import LmprepError
-from lmprep.prep.cleaning import Cleaner
+from lmprep.prep.cleaning import Cleaner, Condition
 from lmprep.prep.corpus import (
     FAULTS,
     WORK_FOLDER,
@@ -22,6 +22,7 @@ from lmprep.prep.corpus import (
     StoredInput,
     read_part,
 )
+from lmprep.prep.drops import ListWriter, drop_rows, read_list
 from lmprep.prep.file_names import ARCHIVES
 from lmprep.prep.groups.layout import Slot
 from lmprep.prep.groups.parts import Destination, write_parts
@@ -33,7 +34,11 @@ DUPLICATES = ("duplicate", "near_duplicate")
 
 
 def is_intact(group: Group, folder: Path) -> bool:
-    return not any(part.file.fault(folder) for part in group.parts)
+    return not any(file.fault(folder) for file in group.files)
+
+
+def receipt_path(folder: Path, *key: object) -> Path:
+    return folder / WORK_FOLDER / "receipts" / f"{hash_json(list(key))}.json"
 
 
 def _read_receipt(path: Path, folder: Path) -> Group | None:
@@ -42,6 +47,23 @@ def _read_receipt(path: Path, folder: Path) -> Group | None:
     except (FileNotFoundError, ValueError):
         return None
     return group if is_intact(group, folder) else None
+
+
+def _condition(where: str, source: str) -> Condition:
+    from lmprep.prep.curation.columns import Columns  # loads polars
+    from lmprep.prep.curation.expressions import Expression
+
+    condition = Expression.parse(where, f"for the source {source!r}, --where")
+    return lambda batch, asked: Columns(batch, {"source": source}).test(condition, asked)
+
+
+def reason_codes(drops: dict[str, np.ndarray], start: int, rows: int) -> np.ndarray:
+    """For the rows from `start` on: the place in `drops` of the reason to drop each, or -1."""
+    codes = np.full(rows, -1)
+    for code, positions in enumerate(drops.values()):
+        low, high = np.searchsorted(positions, [start, start + rows])
+        codes[positions[low:high] - start] = code
+    return codes
 
 
 @dataclass(frozen=True)
@@ -98,7 +120,7 @@ class ReadTask:
         work = to.folder / WORK_FOLDER
         if self.source.settings.dedup != "none" and not self.sections[0].file.held_out:
             to = replace(to, folder=work, val_fraction=0, temporary=True)
-        receipt = work / "receipts" / f"{hash_json([self.key, to.number, to.pinned])}.json"
+        receipt = receipt_path(self.destination.folder, self.key, to.number, to.pinned)
         if (done := _read_receipt(receipt, to.folder)) and self.would_give(done):
             return done
         group = self._read(to, work)
@@ -112,14 +134,19 @@ class ReadTask:
             from lmprep.prep.curation.exclusion import load_exclusions  # loads numba
 
             rules["excluded"] = load_exclusions(work, settings.exclude)
-        cleaner = Cleaner(
-            self.sections,
-            settings,
-            skip_faults=self.source.on_error == "skip",
-            budget=self.budget,
-            rules=rules,
-        )
-        parts = write_parts(cleaner.batches(), to)
+        where = None if first.file.held_out else settings.where
+        with ListWriter(to.folder) as drop_list:
+            cleaner = Cleaner(
+                self.sections,
+                settings,
+                skip_faults=self.source.on_error == "skip",
+                budget=self.budget,
+                rules=rules,
+                where=_condition(where, to.source) if where else None,
+                on_drops=drop_list.add,
+            )
+            parts = write_parts(cleaner.batches(), to)
+            dropped = drop_list.finish()
         return Group(
             source=to.source,
             held_out=first.file.held_out,
@@ -131,10 +158,11 @@ class ReadTask:
             text_bytes=cleaner.text_bytes,
             counts=Counts.of(
                 parts, read=cleaner.read, repaired=cleaner.repaired, dropped=cleaner.dropped
-            ),
+            ).changed(nulls={"where": cleaner.nulls} if cleaner.nulls else {}),
             notes=cleaner.notes,
             binaries=cleaner.binaries,
             parts=parts,
+            dropped=dropped,
         )
 
 
@@ -151,38 +179,44 @@ class RewriteTask:
 
     def run(self) -> Group:
         to = self.destination
-        name = hash_json([self.group.plain(), self.drops_key, self.only, to.number, to.pinned])
-        receipt = to.folder / WORK_FOLDER / "receipts" / f"{name}.json"
+        key = self.group.plain(), self.drops_key, self.only, to.number, to.pinned
+        receipt = receipt_path(to.folder, *key)
         if done := _read_receipt(receipt, to.folder):
             return done
-        drops = self.drops() if self.drops else {}
-        read, repaired = self.group.counts.read, self.group.counts.repaired
-        dropped = Counter(self.group.counts.dropped)
+        with ListWriter(to.folder) as drop_list:
+            for earlier in read_list(self.folder, self.group.dropped):
+                drop_list.add(earlier)
+            group = self._rewritten(drop_list).changed(dropped=drop_list.finish())
+        write_receipt(receipt, group.to_json())
+        return group
+
+    def _rewritten(self, drop_list: ListWriter) -> Group:
+        drops, before = self.drops() if self.drops else {}, self.group.counts
+        repaired, source = before.repaired, self.group.moved_from or self.group.source
+        dropped = Counter(before.dropped)
         dropped.update({reason: len(positions) for reason, positions in drops.items()})
 
         def kept(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
             nonlocal repaired
             start = 0
             for batch in batches:
-                keep = np.ones(len(batch), bool)
-                for positions in drops.values():
-                    low, high = np.searchsorted(positions, [start, start + len(batch)])
-                    keep[positions[low:high] - start] = False
+                codes = reason_codes(drops, start, len(batch))
                 start += len(batch)
-                if not keep.all():
-                    repaired = max(0, repaired - _repaired(batch.filter(~keep)))
-                    batch = batch.filter(keep)
+                if (codes >= 0).any():
+                    drop_list.add(drop_rows(source, batch, list(drops), codes))
+                    repaired = max(0, repaired - _repaired(batch.filter(codes >= 0)))
+                    batch = batch.filter(codes < 0)
                 yield batch
 
         staying = [part for part in self.group.parts if self.only not in (None, part.split)]
         batches = (
             b for p in self.group.parts if p not in staying for b in read_part(self.folder, p)
         )
-        parts = sorted(write_parts(kept(batches), to) + staying, key=lambda part: part.split)
-        counts = Counts.of(parts, read=read, repaired=repaired, dropped=dropped)
-        group = self.group.changed(parts=parts, counts=counts)
-        write_receipt(receipt, group.to_json())
-        return group
+        parts = write_parts(kept(batches), self.destination) + staying
+        parts.sort(key=lambda part: part.split)
+        counts = Counts.of(parts, read=before.read, repaired=repaired, dropped=dropped)
+        counts = counts.changed(nulls=before.nulls, edited=before.edited)
+        return self.group.changed(parts=parts, counts=counts)
 
 
 def _repaired(batch: pa.RecordBatch) -> int:

@@ -6,6 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, get_args
 
 from lmprep.errors import LmprepError, suggest
+from lmprep.prep.conversations import TURNS_COLUMN
+from lmprep.prep.corpus import OWN_COLUMNS, KeptField
 from lmprep.storage.files import StrPath
 
 Paths = StrPath | Sequence[StrPath] | Mapping[str, StrPath | Sequence[StrPath]]
@@ -69,3 +71,39 @@ def text_fields_by_source(
     if any("" in names for names in fields.values()):
         raise LmprepError("--text-field has an empty name; write it like body or title,body")
     return fields
+
+
+def check_column_name(flag: str, name: str, example: str) -> None:
+    reserved = (*OWN_COLUMNS, TURNS_COLUMN, "repaired")
+    if not name or name in reserved:
+        raise LmprepError(
+            f"{flag} cannot make a column named {name!r}: the names {', '.join(reserved)} "
+            f"are lmprep's own. Give it another, as in {flag} {example}"
+        )
+
+
+def kept_fields_by_source(
+    values: Sequence[str], sources: Collection[str]
+) -> Mapping[str, dict[str, KeptField]]:
+    """From "[SOURCE=]FIELD[:NAME]". A source's own fields come after those for all."""
+    general = [value for value in values if "=" not in value]
+    kept: dict[str, dict[str, KeptField]] = {source: {} for source in sources}
+    for source, own in by_source("--keep-field", values, sources).items():
+        for each in (each.strip() for value in [*general, *own] for each in value.split(",")):
+            path, _, name = each.rpartition(":") if ":" in each else (each, "", each)
+            check_column_name("--keep-field", path and name, f"{path or 'FIELD'}:input_{name}")
+            field = KeptField(path=path, type="null")
+            if kept[source].setdefault(name, field) != field:
+                raise LmprepError(
+                    f"--keep-field gives the name {name!r} to both {kept[source][name].path!r} and "
+                    f"{path!r}; choose another with FIELD:NAME"
+                )
+    return kept
+
+
+def all_of(conditions: Sequence[str]) -> str | None:
+    """One condition for several of --where."""
+    if not all(condition.strip() for condition in conditions):
+        raise LmprepError("--where is empty; give a condition, such as 'score >= 3'")
+    several = " AND ".join(f"({condition})" for condition in conditions)
+    return conditions[0] if len(conditions) == 1 else several or None

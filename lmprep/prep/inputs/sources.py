@@ -51,7 +51,8 @@ def find_inputs(
     _yield_claimed([listing for _, listing in training], [x for _, x in held_out] + excluded)
     for _, listing in training + held_out:
         refuse_unpacked_copies(listing)
-    _add_all_training(inputs, training, format, ignore, stored)
+    if training:  # `curate` has only files to exclude
+        _add_all_training(inputs, training, format, ignore, stored)
     for name, listing in held_out:
         source = _val_source(name, inputs)
         _add(inputs, source, listing, select(listing, list(listing.files), format), held_out=True)

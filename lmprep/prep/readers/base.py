@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from lmprep.errors import LmprepError
 from lmprep.prep.corpus import Format, KeptField, ReadSettings
+from lmprep.prep.field_types import common_type, type_name, type_named
 from lmprep.prep.file_names import PROSE, FileName
 from lmprep.prep.readers import decoding
 from lmprep.prep.readers.fields import Value, value_at
@@ -21,6 +22,17 @@ _CONTROLS = bytes(set(range(32)) - set(b"\b\t\n\v\f\r\x1a\x1b"))
 
 class BinaryFileError(LmprepError):
     """Fatal for a file that the user named; one found in a folder is passed over."""
+
+
+class WiderTypeError(LmprepError):
+    """A source must be read again, with `field` in the type that one of its values needs."""
+
+    def __init__(self, message: str, source: str, field: KeptField) -> None:
+        super().__init__(message)
+        self.source, self.field = source, field
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.source, self.field)
 
 
 class Asked(NamedTuple):
@@ -62,23 +74,31 @@ class RawBatch(NamedTuple):
     first_row: int
     values: list[Value] | pa.Array  # the texts; an array is of large_binary
     size: int  # in bytes, roughly
-    columns: Mapping[str, pa.Array] = {}  # one for each of the settings' kept fields
+    columns: Mapping[str, pa.Array] = {}  # one for each of the settings' `read_fields`
 
 
 def kept_column(section: FileSection, field: KeptField, values: list[Any] | pa.Array) -> pa.Array:
     """`values` in the field's type. Numbers are never turned into text, nor text into numbers."""
-    wanted = pa.type_for_alias(field.type)
+
+    def message(cause: object) -> str:
+        kept_as = "" if field.type == "null" else f" as {field.type}, its type in other records"
+        return (
+            f"the field {field.path!r} of {section.shown} cannot be kept{kept_as} ({cause}); "
+            "a field needs one plain type in all the records of a source"
+        )
+
     try:
         found = values if isinstance(values, pa.Array) else pa.array(values)
+        if found.null_count == len(found):
+            return pa.nulls(len(found), type_named(field.type))
+        if (type := common_type(field.type, type_name(found.type))) != field.type:
+            source = section.file.label.partition("/")[0]
+            raise WiderTypeError(message(f"it holds {type}"), source, field.changed(type=type))
         found = found.dictionary_decode() if pa.types.is_dictionary(found.type) else found
-        if found.null_count < len(found) and (found.type in STRINGS) != (wanted in STRINGS):
-            raise TypeError(f"it holds {found.type}")
-        return found.cast(wanted)
+        found.validate(full=True)
+        return found.cast(type_named(type))
     except (pa.ArrowException, OverflowError, TypeError, UnicodeError) as error:
-        raise LmprepError(
-            f"the field {field.path!r} of {section.shown} cannot be kept as {field.type} "
-            f"({error}); give it one type in all the source's records"
-        ) from None
+        raise LmprepError(message(error)) from None
 
 
 def kept_columns(
@@ -86,7 +106,7 @@ def kept_columns(
 ) -> dict[str, pa.Array]:
     return {
         name: kept_column(section, field, [value_at(record, field.path) for record in records])
-        for name, field in settings.kept_fields.items()
+        for name, field in settings.read_fields.items()
     }
 
 

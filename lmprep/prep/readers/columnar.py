@@ -103,7 +103,7 @@ def _columns(section: FileSection, schema: pa.Schema, settings: ReadSettings) ->
         if not _may_hold(schema.field(name).type, path.removeprefix(name).split(".")[1:]):
             raise no_such_field(section.shown, path, [n for f in schema for n in _nested_names(f)])
         columns.append(name)
-    kept = [top_name(field.path, schema.names) for field in settings.kept_fields.values()]
+    kept = [top_name(field.path, schema.names) for field in settings.read_fields.values()]
     return list(dict.fromkeys([*columns, *filter(None, kept)]))
 
 
@@ -217,6 +217,6 @@ def read(section: FileSection, settings: ReadSettings) -> Iterator[RawBatch]:
         for row, batch in batches(section, file, settings):
             columns = {
                 name: kept_column(section, field, _values(batch, field.path))
-                for name, field in settings.kept_fields.items()
+                for name, field in settings.read_fields.items()
             }
             yield RawBatch(row, _texts(row, batch, fields), batch.nbytes, columns)

@@ -252,7 +252,7 @@ def read(section: FileSection, settings: ReadSettings) -> Iterator[RawBatch]:
         texts = [row if isinstance(row, Fault) else text_of(row) for row in rows]
         columns = {
             name: kept_column(section, field, _cells(rows, header, field.path))
-            for name, field in settings.kept_fields.items()
+            for name, field in settings.read_fields.items()
         }
         yield RawBatch(first_row, texts, size, columns)
         first_row += len(rows)

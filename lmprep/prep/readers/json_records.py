@@ -158,7 +158,7 @@ def _plain_texts(values: list[Any], paths: list[str]) -> list[Value] | None:
 def read(section: FileSection, settings: ReadSettings) -> Iterator[RawBatch]:
     fields, row = record_fields(settings), section.first_row
     strings = False  # whether the file is a list of bare texts
-    only = [] if settings.kept_fields else fields.paths
+    only = [] if settings.read_fields else fields.paths
     for values, lines, size in _parse(section, settings, only):
         columns = kept_columns(section, settings, values)
         if isinstance(values, list):

@@ -34,6 +34,11 @@ def read_records(section: FileSection, settings: ReadSettings) -> Iterator[RawBa
     return map(with_turns, batches) if settings.chat else batches
 
 
+def field_names(file: InputFile, settings: ReadSettings) -> list[str] | None:
+    """Those at the top of the file's first records, if it has any."""
+    return _READERS[file.format].field_names(FileSection(file), settings)
+
+
 def choose_text_fields(files: Iterable[InputFile], settings: ReadSettings) -> list[str]:
     """The fields asked for, or else those that the first file with records makes plain."""
     fields_if_none = settings.text_fields
@@ -42,7 +47,7 @@ def choose_text_fields(files: Iterable[InputFile], settings: ReadSettings) -> li
             fields_if_none = settings.text_fields or ["text"]
         if file.format in ("text", "wet", *ARCHIVES):
             continue
-        names = _READERS[file.format].field_names(FileSection(file), settings)
+        names = field_names(file, settings)
         if names is None:
             continue
         if fields := settings.text_fields or detect_fields(names):

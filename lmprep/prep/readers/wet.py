@@ -70,6 +70,10 @@ def _pages(section: FileSection) -> Iterator[tuple[Any, bytes]]:
         raise _damaged(section, row) from None
 
 
+def field_names(section: FileSection, settings: ReadSettings) -> list[str]:
+    return list(_FIELDS)
+
+
 def read(section: FileSection, settings: ReadSettings) -> Iterator[RawBatch]:
     for row, (headers, text) in enumerate(_pages(section)):
         value: Value = text

@@ -22,6 +22,8 @@ _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029]")
 @click.argument("folder", type=PATH, metavar="CORPUS|SHARDS")
 @click.option("--source", help="Only this source.")
 @click.option("--split", type=click.Choice(["train", "val"]), help="Only this split.")
+@click.option("--where", metavar="SQL", help="Only the documents of a corpus that meet this.")
+@click.option("--dropped", is_flag=True, help="The origin and reason of each dropped document.")
 @click.option("--limit", type=click.IntRange(min=0), help="At most this many documents.")
 @click.option("--json", is_flag=True, hidden=True, expose_value=False)  # it prints nothing else
 def cat_command(folder: Path, limit: int | None, **options: Any) -> None:

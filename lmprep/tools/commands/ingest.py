@@ -35,6 +35,18 @@ def _unescape(context: click.Context, parameter: click.Parameter, text: str | No
     help="The field with the text; a,b joins two, a.b is nested.  [default: detected]",
 )
 @click.option(
+    "--keep-field",
+    multiple=True,
+    metavar="[SOURCE=]FIELD[:NAME]",
+    help="Store this field beside the text, as a column.",
+)
+@click.option(
+    "--where",
+    multiple=True,
+    metavar="SQL",
+    help="Keep only the records that meet this, such as 'score >= 3'. It may read any field.",
+)
+@click.option(
     "--records",
     multiple=True,
     metavar="[SOURCE=]PATH",
