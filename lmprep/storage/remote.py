@@ -51,7 +51,7 @@ def is_url(path: str) -> bool:
 def redact(text: str) -> str:
     """`text` without the passwords and signed queries of its URLs."""
     text = re.sub(r"(?<=://)[^/\s]*@|(?<=s3://)[^/:\s]+:\S*@", "", text)
-    return re.sub(r"(https?://[^\s?#]*)[?#]\S*", r"\1", text)
+    return re.sub(r"(https?://[^\s?#]*)[?#]\S*|(\w+://[^\s?]*)\?\w[\w-]*=\S*", r"\1\2", text)
 
 
 def protocol_of(url: str) -> str:
@@ -95,22 +95,24 @@ def _is_temporary(error: Exception) -> bool:
     return bool(re.search("Connect|Timeout|Payload|Transport|Incomplete|HTTPClientError", kinds))
 
 
-def _describe(url: str, error: Exception) -> str:
+def describe_failure(url: str, error: Exception, verb: str = "read") -> str:
     if status := http_status(error):
-        return f"cannot read {redact(url)} (HTTP {status})"
+        return f"cannot {verb} {redact(url)} (HTTP {status})"
     *_, root = causes(error)
     text = redact(f"{type(root).__name__}: {root}".splitlines()[0])
     parts = urlsplit(url)
     for secret in (parts.query, parts.password, *map(os.environ.get, _SECRET_VARIABLES)):
         text = text.replace(secret, "...") if secret and len(secret) > 3 else text
-    return f"cannot read {redact(url)} ({text})"
+    return f"cannot {verb} {redact(url)} ({text})"
 
 
-def _fix(url: str, error: Exception) -> str:
+def _fix(url: str, error: Exception, usual: str | None) -> str:
     for cause in causes(error):
         response = getattr(cause, "response", None)
         if isinstance(response, dict) and response.get("Error", {}).get("Code") in _S3_FIXES:
             return _S3_FIXES[response["Error"]["Code"]]
+    if usual:
+        return usual
     status = http_status(error)
     if status == 416:
         return "it changed while it was read, so run this again"
@@ -120,13 +122,23 @@ def _fix(url: str, error: Exception) -> str:
     return _CREDENTIAL_HINTS.get(protocol_of(url), "check the URL and your access to it")
 
 
-def request(url: str, action: Callable[[], Result], *, at_most: float = float("inf")) -> Result:
-    """The result of `action`, which asks the server of `url`; or an error that is fit to show."""
+def request(
+    url: str,
+    action: Callable[[], Result],
+    *,
+    at_most: float = float("inf"),
+    verb: str = "read",
+    fix: str | None = None,
+) -> Result:
+    """The result of `action`, which asks the server of `url`; or an error that is fit to show.
+
+    `verb` and `fix` word that error, for an action other than reading an input.
+    """
     try:
         seconds = min(float(os.environ.get("LMPREP_RETRY_SECONDS", 300)), at_most)
     except ValueError:
         raise LmprepError("LMPREP_RETRY_SECONDS must be a number, such as 300") from None
-    describe = functools.partial(_describe, url)
+    describe = functools.partial(describe_failure, url, verb=verb)
     try:
         return retry(
             action, is_temporary=_is_temporary, describe=describe, pause=_PAUSE, seconds=seconds
@@ -135,7 +147,7 @@ def request(url: str, action: Callable[[], Result], *, at_most: float = float("i
         raise
     except Exception as error:
         if not _is_temporary(error):
-            raise LmprepError(f"{describe(error)}; {_fix(url, error)}") from None
+            raise LmprepError(f"{describe(error)}; {_fix(url, error, fix)}") from None
         raise LmprepError(
             f"{describe(error)}, after retrying for {seconds:g} s; once the server answers, "
             "run the same command again: finished work is kept"

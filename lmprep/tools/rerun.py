@@ -20,6 +20,7 @@ from lmprep.prep.inputs.sources import find_inputs
 from lmprep.shards.manifest import ShardsManifest
 from lmprep.storage.files import StrPath, write_atomic
 from lmprep.storage.manifests import folder_kind
+from lmprep.storage.remote import redact
 from lmprep.tokenize.loading import load_tokenizer
 from lmprep.tokenize.manifest import TokenizerManifest
 
@@ -42,7 +43,7 @@ class Stages:
         return cls(*(Path(out, name) for name in names))
 
     def amend_command(self, *overrides: str) -> str:
-        sets = [word for override in overrides for word in ("--set", override)]
+        sets = [word for override in overrides for word in ("--set", redact(override))]
         return _command("train", self.recipe, "-o", self.run, "--amend", *sets)
 
 

@@ -184,14 +184,17 @@ def _is_milestone(step: int, settings: CheckpointSettings) -> bool:
     return bool(step and settings.milestone_steps and step % settings.milestone_steps == 0)
 
 
+def is_kept_for_good(saved: CheckpointManifest) -> bool:
+    settings = CheckpointSettings.model_validate(saved.curriculum["recipe"]["checkpoint"])
+    step, last_step = saved.progress.step, Plan.model_validate(saved.curriculum["plan"]).steps
+    return not settings.keep or _is_milestone(step, settings) or step == last_step
+
+
 @cache
 def _read_retention(checkpoint: Path, _inode: int, _changed_ns: int) -> _Retention:
     """Read once for as long as the manifest is the same file: a run may keep thousands."""
     saved = CheckpointManifest.read(checkpoint)
-    settings = CheckpointSettings.model_validate(saved.curriculum["recipe"]["checkpoint"])
-    step, last_step = saved.progress.step, Plan.model_validate(saved.curriculum["plan"]).steps
-    for_good = not settings.keep or _is_milestone(step, settings) or step == last_step
-    return _Retention(saved.held_out_loss, for_good)
+    return _Retention(saved.held_out_loss, is_kept_for_good(saved))
 
 
 def _retention(checkpoint: Path) -> _Retention:

@@ -19,6 +19,7 @@ from lmprep.train.evaluation.held_out_loss import evaluate_model
 from lmprep.train.guard import Apply, Guard, Rollback, Skip
 from lmprep.train.learner import Learner, Outcome, seed_torch
 from lmprep.train.learner_setup import device_name, parameter_count, vocabulary_weights
+from lmprep.train.mirror.background import Mirror
 from lmprep.train.monitor.reporting import Reporter
 from lmprep.train.optim.schedules import scale_at, steps_before_decay
 from lmprep.train.run_writer import RunWriter, last_good_step
@@ -30,7 +31,7 @@ def _due(step: int, every_steps: int) -> bool:
 
 
 class Session:
-    """Every rank holds one and calls the same methods; only rank 0 has a `reporter`."""
+    """Every rank holds one and calls the same methods; only rank 0 has a `reporter` or `mirror`."""
 
     def __init__(
         self, folder: Path, start: StartingPoint, learner: Learner, last_step: int
@@ -44,6 +45,7 @@ class Session:
         self.progress = Progress()
         self.writer = RunWriter(folder, start)
         self.reporter: Reporter | None = None
+        self.mirror: Mirror | None = None
         self.signalled = False
         self._batches: Iterator[Batch] | None = None
         self._began = self._step_seconds = 0.0
@@ -65,6 +67,10 @@ class Session:
     def event(self, name: str, step: int, **details: Any) -> None:
         record = {"event": name, "step": step, **details}
         self.world.on_leader(lambda: self.writer.logs.append_event(record))
+
+    def _update_mirror(self) -> None:
+        if self.mirror:
+            self.mirror.update()
 
     # ---- Beginning and end
 
@@ -100,6 +106,7 @@ class Session:
         if start.amended:
             self.event("amend", start.step, changes=start.changes)
         self.world.on_leader(self.writer.write_manifest)
+        self._update_mirror()
 
     def _machine(self) -> dict[str, Any]:
         versions = {"lmprep": lmprep.__version__, "torch": str(torch.__version__)}
@@ -225,6 +232,7 @@ class Session:
             checkpoints.prune(self.folder, self.recipe.checkpoint, back, self._before_decay)
 
         self.world.on_leader(write)
+        self._update_mirror()
 
     def restore(self, checkpoint: Path, *, moments: bool = True) -> None:
         """Take up the state of a checkpoint whose hashes hold."""
@@ -272,6 +280,7 @@ class Session:
         self.event("rollback", step, reason=verdict.reason, **rollback)
         guard.rollbacks.append(rollback)
         self.world.on_leader(lambda: self.writer.rewind_for_rollback(checkpoint))
+        self._update_mirror()
         self.restore(checkpoint)
         if self.reporter:
             self.reporter.rewound()

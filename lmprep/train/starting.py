@@ -106,9 +106,28 @@ def plan_start(request: TrainRequest, resumes: bool, checkpoint: Path | None) ->
         start = replace(start, receipts=stored.shard_receipts)
         return _continued(request, start, saved.progress.step, amend=request.amend)
     parent = origin.curriculum
-    if not request.weights_only:
+    parents_mirror = _drop_mirror(parent)
+    if request.weights_only:
+        start = _with_weights(request, parent, checkpoint)
+    else:
         start = StartingPoint("branch", parent, saved.schedule, request.started_from, checkpoint)
-        return _continued(request, start, saved.progress.step, amend=True)
+        start = _continued(request, start, saved.progress.step, amend=True)
+    if parents_mirror and start.curriculum.recipe.checkpoint.mirror == parents_mirror:
+        raise LmprepError(
+            f"checkpoint.mirror: {parents_mirror} belongs to {request.from_checkpoint}, and a "
+            "branch needs a mirror of its own; name one, or none: --set checkpoint.mirror="
+        )
+    return start
+
+
+def _drop_mirror(parent: Curriculum) -> str | None:
+    """Keep a branch from inheriting it. Returns what it was."""
+    saves = parent.recipe.checkpoint
+    parent.recipe = parent.recipe.changed(checkpoint=saves.changed(mirror=None))
+    return saves.mirror
+
+
+def _with_weights(request: TrainRequest, parent: Curriculum, checkpoint: Path) -> StartingPoint:
     table = read_table(request.recipe)
     if not table.get("model"):  # the weights say what the model is
         table["model"] = parent.recipe.model.model_dump(mode="json")
@@ -173,7 +192,8 @@ def held_out_pins(start: StartingPoint) -> list[Pin]:
 def shared_facts(start: StartingPoint) -> dict[str, object]:
     """What must be the same on every rank, by name. Paths may differ."""
     plan = start.curriculum.plan
-    tables = start.curriculum.recipe.model_dump(mode="json", exclude={"data": {"shards"}})
+    paths = {"data": {"shards"}, "checkpoint": {"mirror"}}
+    tables = start.curriculum.recipe.model_dump(mode="json", exclude=paths)
     settings = (setting.partition("=") for setting in override_list(tables))
     facts: dict[str, object] = {key: value for key, _, value in settings}
     facts |= {f"the tokens of {pin.name!r}": pin.identity for pin in plan.pins}

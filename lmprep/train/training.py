@@ -28,6 +28,8 @@ from lmprep.train import loop
 from lmprep.train.devices.memory import memory_advice
 from lmprep.train.devices.world import World, join_world
 from lmprep.train.learner_setup import build_learner, describe
+from lmprep.train.mirror.background import mirroring
+from lmprep.train.mirror.restoring import restore_if_lost
 from lmprep.train.monitor.reporting import open_reporter
 from lmprep.train.result import TrainResult, read_result
 from lmprep.train.session import Session
@@ -84,6 +86,7 @@ def train_model(
         request = TrainRequest(recipe, folder, overrides, amend, source, weights_only)
         if scratch:
             return _dry_run(request, scratch, world, stop_after)
+        world.on_leader(lambda: restore_if_lost(request))
         start = _lock_and_plan(request, world, stack)
         return _continue(request, start, world, stop_after, track=True)
 
@@ -105,15 +108,20 @@ def _continue(
     *,
     track: bool,
 ) -> TrainResult:
-    """Train on, if anything is left to do. The folder is the caller's to lock."""
+    """Train on, if anything is left to do. The folder is the caller's to lock.
+
+    Without `track`, as in a dry run, nothing goes to a tracker or a mirror.
+    """
     out, curriculum = request.out, start.curriculum
     step, signal_name, steps = start.step, None, curriculum.plan.steps
     last_step = steps if stop_after is None else min(stop_after, steps)
     if step < last_step or world.on_leader(lambda: _has_news(out, start)):
         with memory_advice(curriculum.recipe, world.size):
             step, signal_name = _run_session(request, start, world, last_step, track)
-    elif world.leads:
-        note(f"{out} is already at step {step:,} of {steps:,}; nothing to do")
+    else:
+        with mirroring(_mirror_of(start, track), out, world):  # its last copy may have failed
+            if world.leads:
+                note(f"{out} is already at step {step:,} of {steps:,}; nothing to do")
     result = world.on_leader(lambda: read_result(out, curriculum, step, signal_name))
     if signal_name == "SIGINT":
         raise Interrupted(result if track else _as_dry_run(result))
@@ -126,8 +134,10 @@ def _run_session(
     """The step that was reached, and the signal that stopped the run, if one did."""
     out, curriculum = request.out, start.curriculum
     with catching_signals() as stop, ExitStack() as stack:
+        mirror = stack.enter_context(mirroring(_mirror_of(start, track), out, world))
         learner = build_learner(start, world, stop.is_made)
         session = Session(out, start, learner, last_step)
+        session.mirror = mirror
         stack.callback(session.close)
         if world.leads:
             describe(learner, curriculum)
@@ -143,6 +153,10 @@ def _run_session(
         if signal_name and world.leads:
             note(f"{signal_name}: saved step {session.progress.step:,}; the same command resumes")
     return session.progress.step, signal_name
+
+
+def _mirror_of(start: StartingPoint, track: bool) -> str | None:
+    return start.curriculum.recipe.checkpoint.mirror if track else None
 
 
 def _has_news(out: Path, start: StartingPoint) -> bool:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
+from lmprep.curriculum.recipe.mirror_key import settle_mirror
 from lmprep.curriculum.recipe.settings import (
     BUDGET_KEYS,
     DataSettings,
@@ -114,7 +115,11 @@ class Draft:
 
 
 def read_draft(table: Table, folder: Path, faults: list[str]) -> Draft:
-    """Check as much as needs no shards. `folder` is the recipe's."""
+    """Check as much as needs no shards. `folder` is the recipe's.
+
+    In `table`, `checkpoint.mirror` takes the form in which it is stored.
+    """
+    settle_mirror(table, folder, faults)
     known = list(Recipe.model_fields)
     faults += [_unknown([key], known) for key in table if key not in known]
     try:

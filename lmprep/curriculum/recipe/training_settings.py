@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 
 from lmprep.errors import LmprepError
-from lmprep.storage.records import Record
+from lmprep.storage.records import Record, added
 from lmprep.units import parse_count
 
 
@@ -173,6 +173,9 @@ class CheckpointSettings(_TrainingTable):
     )
     milestone_steps: int = Field(
         0, ge=0, description="Save at multiples of this, and keep those for good; 0 is none."
+    )
+    mirror: str | None = added(
+        None, description="Copy each save to this folder, `s3://` URL or `hf://USER/REPO`."
     )
 
 

@@ -17,6 +17,7 @@ from lmprep.errors import LmprepError
 from lmprep.progress import note, printable
 from lmprep.shards.manifest import DEFAULT_SHARD_TOKENS, ShardsManifest
 from lmprep.storage.manifests import MANIFEST_NAME
+from lmprep.storage.remote import redact
 from lmprep.tables import cell_text
 
 _LOG_WIDTH = 1000
@@ -45,7 +46,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], title:
 
 def print_next(*words: object) -> None:
     """Name the likely next command, ready to paste."""
-    note(f"Next: lmprep {shlex.join(map(str, words))}")
+    note(f"Next: lmprep {shlex.join(redact(str(word)) for word in words)}")
 
 
 def print_next_after_ingest(corpus: Path, *, is_new: bool) -> None:

@@ -1,0 +1,1 @@
+"""`checkpoint.mirror`: a copy of the run folder in a place that outlasts the machine."""
