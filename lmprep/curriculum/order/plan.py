@@ -34,6 +34,7 @@ class Pin(Record):
     edge_tokens: int
     short_tokens: int = 0
     cropped_tokens: int = 0
+    rows_hash: str | None = added(None)  # of its row table, under `bestfit`
     since_step: int = 0  # the steps that were done when it entered
     # By split, the stretches of held-out text that are trained on too; see planning/overlap.py.
     trained_on: dict[str, list[tuple[int, int]]] = added({})

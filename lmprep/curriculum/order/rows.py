@@ -1,5 +1,6 @@
 """Reads the tokens of training rows and held-out rows, and lays them out as a model takes them."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from lmprep.shards.reader import TokenSequence
 
 PAD_INPUT = 0
 PAD_TARGET = -100
+_TILE_STEP = 16
 
 
 class RowTokens(NamedTuple):
@@ -23,6 +25,7 @@ class RowTokens(NamedTuple):
     targets: np.ndarray
     filled: np.ndarray | None  # each row's slots before its padding; None if all rows are full
     masked: np.ndarray | None = None  # bool like `targets`; None if no row is of a masked source
+    positions: np.ndarray | None = None  # within each span, if the packing separates them
 
     def ids(self, rows: slice = slice(None), out: np.ndarray | None = None) -> np.ndarray:
         """Inputs and targets, padded: int64 [2, rows, seq_len]."""
@@ -30,9 +33,9 @@ class RowTokens(NamedTuple):
         pair = np.empty((2, *inputs.shape), np.int64) if out is None else out
         pair[0], pair[1] = inputs, self.targets[rows]
         if self.filled is not None:
-            padding = np.arange(inputs.shape[1]) >= self.filled[rows, None]
-            np.copyto(pair[0], PAD_INPUT, where=padding)
-            np.copyto(pair[1], PAD_TARGET, where=padding)
+            filled = self.filled[rows]
+            for row in np.flatnonzero(filled < inputs.shape[1]).tolist():
+                pair[0, row, filled[row] :], pair[1, row, filled[row] :] = PAD_INPUT, PAD_TARGET
         if self.masked is not None:
             np.copyto(pair[1], PAD_TARGET, where=self.masked[rows])
         return pair
@@ -43,17 +46,28 @@ class RowTokens(NamedTuple):
 
 def read_rows(curriculum: Curriculum, rows: Addresses) -> RowTokens:
     """The tokens at these addresses."""
-    plan, spans = curriculum.plan, rows.spans
-    tokens = np.empty((len(spans.row), plan.seq_len + 1), id_dtype(plan.vocab_size))
-    masked = None
-    for number, here in by_source(rows.source[spans.row]):
-        sequence = curriculum.sequence(plan.sources[number])
-        tokens[here] = _read_windows(sequence, spans.start[here], plan.seq_len + 1)
+    several = curriculum.packing.SEPARATES or len(rows.spans.row) > len(rows.source)
+    tokens = (_side_by_side if several else _one_span_each)(curriculum, rows)
+    return tokens._replace(masked=_masked(curriculum, rows))
+
+
+def _masked(curriculum: Curriculum, rows: Addresses) -> np.ndarray | None:
+    plan, masked = curriculum.plan, None
+    for number, here in by_source(rows.source[rows.spans.row]):
         if plan.pins[number].masks:
             masked = np.zeros((len(rows.row), plan.seq_len), bool) if masked is None else masked
-            own = RowSpans(*(field[here] for field in spans))
-            masked[masked_slots(sequence.masks, own)] = True
-    return _laid_out(spans, tokens)._replace(masked=masked)
+            own = RowSpans(*(field[here] for field in rows.spans))
+            masked[masked_slots(curriculum.sequence(plan.sources[number]).masks, own)] = True
+    return masked
+
+
+def _one_span_each(curriculum: Curriculum, rows: Addresses) -> RowTokens:
+    plan = curriculum.plan
+    tokens = np.empty((len(rows.row), plan.seq_len + 1), id_dtype(plan.vocab_size))
+    for number, here in by_source(rows.source):
+        sequence = curriculum.sequence(plan.sources[number])
+        tokens[here] = _read_windows(sequence, rows.spans.start[here], plan.seq_len + 1)
+    return _laid_out(rows.spans, tokens)
 
 
 def held_out_rows(curriculum: Curriculum, source: str, limit: int) -> tuple[np.ndarray, np.ndarray]:
@@ -68,16 +82,48 @@ def held_out_rows(curriculum: Curriculum, source: str, limit: int) -> tuple[np.n
 
 
 def _laid_out(spans: RowSpans, tokens: np.ndarray) -> RowTokens:
-    """`tokens` has a full window from the start of each span."""
-    filled, seq_len = spans.targets(), tokens.shape[1] - 1
-    inputs, targets = tokens[:, :-1], tokens[:, 1:]
-    if len(filled) < len(tokens):  # some row has several spans
-        inside = np.arange(seq_len) < spans.length[:, None] - 1
-        slots = np.arange(seq_len) < filled[:, None]
-        packed = np.zeros((2, len(filled), seq_len), tokens.dtype)
-        packed[0][slots], packed[1][slots] = inputs[inside], targets[inside]
-        inputs, targets = packed
-    return RowTokens(inputs, targets, filled if (filled < seq_len).any() else None)
+    """For rows of one span each. `tokens` has a full window from the start of each."""
+    filled, seq_len = spans.length - 1, tokens.shape[1] - 1
+    return RowTokens(tokens[:, :-1], tokens[:, 1:], filled if (filled < seq_len).any() else None)
+
+
+def _side_by_side(curriculum: Curriculum, rows: Addresses) -> RowTokens:
+    """For rows of any number of spans. Padding has the position 0."""
+    plan, spans, dtype = curriculum.plan, rows.spans, id_dtype(curriculum.vocab_size)
+    shape = len(rows.source), plan.seq_len
+    inputs, targets = np.empty((2, *shape), dtype)
+    positions = np.zeros(shape, np.min_scalar_type(plan.seq_len))
+    ramp = np.arange(plan.seq_len, dtype=positions.dtype)
+    for width, span, offset in _tiles(spans.length - 1):
+        starts, row = spans.start[span] + offset, spans.row[span]
+        slots = row * plan.seq_len + spans.column[span] + offset
+        _windows(positions, width)[slots] = _windows(ramp, width)[offset]
+        for number, here in by_source(rows.source[row]):
+            sequence = curriculum.sequence(plan.sources[number])
+            tokens = _read_windows(sequence, starts[here], width + 1)
+            _windows(inputs, width)[slots[here]] = tokens[:, :-1]
+            _windows(targets, width)[slots[here]] = tokens[:, 1:]
+    return RowTokens(inputs, targets, spans.targets(), positions=positions)
+
+
+def _tiles(sizes: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """Cover spans with tiles of a few widths, since NumPy copies equal lengths at once.
+
+    Gives each width, with the span and the offset of its tiles. A span's last two may overlap.
+    """
+    width = 1
+    while width <= sizes.max(initial=0):
+        fitting = np.flatnonzero((width <= sizes) & (sizes < _TILE_STEP * width))
+        counts = -(-sizes[fitting] // width)
+        span = fitting.repeat(counts)
+        numbers = np.arange(len(span)) - (counts.cumsum() - counts).repeat(counts)
+        yield width, span, np.minimum(numbers * width, sizes[span] - width)
+        width *= _TILE_STEP
+
+
+def _windows(array: np.ndarray, width: int) -> np.ndarray:
+    """A view of every `width` consecutive values."""
+    return np.ndarray((array.size - width + 1, width), array.dtype, array, 0, [array.itemsize] * 2)
 
 
 def _read_windows(sequence: TokenSequence, starts: np.ndarray, length: int) -> np.ndarray:

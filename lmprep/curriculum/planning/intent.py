@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Mapping
 
 from lmprep.curriculum.order.curriculum import Curriculum
+from lmprep.curriculum.order.packings.registry import PACKINGS
 from lmprep.curriculum.order.plan import Plan
 from lmprep.curriculum.planning.shard_checks import bos_faults, crop_faults
 from lmprep.curriculum.recipe.settings import Recipe
@@ -28,6 +29,16 @@ def weight_faults(
                 f"--set {shlex.quote(f'{key}={value_text(every)}')}"
             )
     return faults
+
+
+def packing_faults(recipe: Recipe) -> list[str]:
+    if recipe.model.stops_at_documents or not PACKINGS[recipe.data.packing].SEPARATES:
+        return []
+    return [
+        f"data.packing: {recipe.data.packing} puts several documents in a row, and "
+        f'{recipe.model.family} cannot keep them apart; use "documents" or "windows", or the '
+        "family gpt or hf"
+    ]
 
 
 def source_faults(

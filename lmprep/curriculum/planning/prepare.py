@@ -114,6 +114,7 @@ def prepare_table(
     if recipe:
         work.faults += idle_key_faults(recipe, written, parent.recipe if parent else None)
         work.faults += intent.weight_faults(recipe, written, parent, folders)
+        work.faults += intent.packing_faults(recipe)
     if parent and recipe and not work.amend:
         work.faults += amending.rate_faults(parent.recipe, recipe)
     if recipe and planned:

@@ -60,6 +60,7 @@ class SourceCut(NamedTuple):
     edge_tokens: int
     short_tokens: int = 0
     cropped_tokens: int = 0
+    rows_hash: str | None = None
 
 
 class PackingLosses(TypedDict, total=False):
@@ -79,6 +80,7 @@ class Packing(ABC):
 
     UNIT: ClassVar[str]  # what a draw takes, in the plural, for messages
     PADS: ClassVar[bool] = False  # whether a training row can fall short
+    SEPARATES: ClassVar[bool] = False  # whether attention must stop between the spans of a row
     CONTINUES: ClassVar[bool] = False  # whether a row goes on with its text of the step before
 
     def __init__(self, plan: Plan, sequence: Callable[[str], TokenSequence]) -> None:
