@@ -76,12 +76,17 @@ def too_blank(shown: str) -> LmprepError:
     )
 
 
+def _is_nearly_blank(block: bytes) -> bool:
+    """Whether under 1% of it is visible. The start of an ordinary block settles that."""
+    data, enough = np.frombuffer(block, np.uint8), len(block) // 100
+    return all(np.count_nonzero(part > ord(" ")) < enough for part in (data[: 4 * enough], data))
+
+
 def limit_blank_lines(blocks: Iterable[bytes], shown: str) -> Iterator[bytes]:
     """Billions of them compress to almost nothing, and would take a reader many minutes."""
     lines = 0
     for block in blocks:
-        data = np.frombuffer(block, np.uint8)
-        if len(block) > 4096 and np.count_nonzero(data > ord(" ")) < len(block) // 100:
+        if len(block) > 4096 and _is_nearly_blank(block):
             lines += max(block.count(b"\n"), block.count(b"\r"), len(block) // _BLANK_LINE_BYTES)
             if lines > MAX_BLANK_LINES:
                 raise too_blank(shown)
