@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import lmprep
-from tests.shards.helpers import made_up_shards
+from tests.shards.helpers import made_up_shards, make_shards
 from tests.tools.conftest import ODD_NAME
 from tests.train.helpers import write_recipe
 
@@ -65,6 +65,18 @@ def test_a_recipe_with_many_sources(tmp_path, show):
     page = show(write_recipe(tmp_path, shards, train={"steps": 5000}), 360)
     assert len(rows(page, "Tokens after 5,000 steps")) == 41
     assert "(others)" in page.locator(".legend li").all_inner_texts()
+
+
+def test_the_chart_draws_coverage_in_tokens(tmp_path, show):
+    shards = make_shards(tmp_path / "shards", {"long": [f"{n:067}" for n in range(12)]})
+    data = {"packing": "documents", "crop": "start"}
+    page = show(write_recipe(tmp_path, shards, data=data, train={"epochs": 1}))
+    chart = page.locator("figure", has=page.get_by_role("heading", name="Epochs and coverage"))
+    epochs, coverage = (
+        chart.locator(f'svg path[style*="fill: {colour}"]').evaluate("bar => bar.getBBox().width")
+        for colour in ("#e08214", "#2f6fba")
+    )
+    assert coverage / epochs == pytest.approx(16 / 67, abs=0.001)  # every row, but of cut texts
 
 
 def test_a_corpus_and_its_shards(project, show):

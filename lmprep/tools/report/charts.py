@@ -10,7 +10,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from lmprep.curriculum.accounting.ledger import PhaseAccount
+from lmprep.curriculum.accounting.ledger import PhaseAccount, SourceAccount
+from lmprep.curriculum.accounting.ledger_tables import token_coverage
 from lmprep.progress import printable
 from lmprep.tools.report.markup import Html, chart
 from lmprep.units import format_count
@@ -130,15 +131,17 @@ def mixture_chart(timeline: Timeline, colours: Mapping[str, str]) -> Html:
     return chart("Mixture", _svg(draw, "step", "% of windows"), colours)
 
 
-def epochs_chart(sources: Mapping[str, Any], caps: Mapping[str, float]) -> Html:
-    """`sources` are the ledger's."""
+def epochs_chart(sources: Mapping[str, SourceAccount], caps: Mapping[str, float]) -> Html:
+    """Epochs count rows, as caps do, and coverage counts tokens, so each has a bar of its own."""
     names = sorted(sources, key=lambda name: -sources[name]["epochs"] / caps[name])[:_MOST_BARS]
-    colours = {"coverage": _PALETTE[0], "repeats": _PALETTE[1], "cap": _INK}
+    colours = {"epochs": _PALETTE[1], "coverage": _PALETTE[0], "cap": _INK}
+    epochs = [sources[name]["epochs"] for name in names]
+    coverage = [token_coverage(sources[name]) for name in names]
 
     def draw(axes: Axes) -> None:
-        places = range(len(names))
-        for key, part in ("epochs", "repeats"), ("coverage", "coverage"):
-            axes.barh(places, [sources[name][key] for name in names], 0.6, color=colours[part])
+        places = np.arange(len(names))
+        axes.barh(places - 0.17, epochs, 0.34, color=colours["epochs"])
+        axes.barh(places + 0.17, coverage, 0.34, color=colours["coverage"])
         axes.plot([caps[name] for name in names], places, "|", color=_INK, markersize=14, mew=2)
         axes.set_yticks(places, [_short(name) for name in names])
         axes.set_ylim(max(len(names), 4) - 0.5, -0.5)
