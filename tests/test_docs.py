@@ -4,6 +4,7 @@ import random
 import re
 import shlex
 import subprocess
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import pytest
 import lmprep
 from lmprep.errors import LmprepError
 from lmprep.tools.cli import COMMANDS
+from tests.prep.helpers import parquet
 from tests.shards.helpers import made_up_shards, random_texts, write_jsonl
 
 ROOT = Path(__file__).parents[1]
@@ -60,6 +62,8 @@ def own_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("input.txt").write_text("\n".join(random_texts(300)))
     write_jsonl(Path("web.jsonl"), random_texts(3000, seed=1))
+    scored = {"text": random_texts(600, seed=9), "score": [row % 6 for row in range(600)]}
+    Path("scored.parquet").write_bytes(parquet(scored))
     chance = random.Random(0)
     for folder in ("books", "src"):
         Path(folder).mkdir()
@@ -95,6 +99,19 @@ def test_the_readme_shows_the_ledger_of_its_recipe(tmp_path):
 def test_the_tutorial(own_files, command):
     assert {"ingest", "train", "trace", "export"} <= set(follow(ROOT / "docs/tutorial.md", command))
     assert lmprep.ledger("run")["steps"] == 60
+
+    # Row n of scored.parquet has the score n % 6.
+    lines = [" ".join(line.split()) for line in command("ledger", "chosen-run").stdout.splitlines()]
+    assert "source read where moved out moved in kept repaired" in lines
+    assert {"edu 600 200 200 0 200 0", "edu-top 0 0 0 200 200 0"} <= set(lines)
+    stored = Counter(document["source"] for document in lmprep.documents("chosen-shards"))
+    assert stored == {"edu": 200, "edu-top": 200}
+    last = [each for row in lmprep.trace_step("chosen-run", 8)["rows"] for each in row["documents"]]
+    assert {(each["file"], each["row"] % 6 >= 4) for each in last} == {("edu/scored.parquet", True)}
+    assert 8 in lmprep.trace_document("chosen-run", **last[0])["steps"]
+    assert lmprep.trace_document("chosen-run", "edu/scored.parquet", 6) == {"steps": []}
+    dropped = {each["row"]: each["reason"] for each in lmprep.documents("chosen", dropped=True)}
+    assert dropped == {row: "where" for row in range(600) if row % 6 < 2}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,5 +1,6 @@
 """A ledger as the tables that a paper needs."""
 
+from collections import Counter
 from typing import Any
 
 from lmprep.curriculum.accounting.balance import times_seen, token_balance
@@ -8,6 +9,7 @@ from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.errors import LmprepError
 from lmprep.models.settings import ModelSize
 from lmprep.progress import warn
+from lmprep.shards.reader import Shards
 from lmprep.tables import Table
 from lmprep.units import format_count
 
@@ -89,18 +91,68 @@ def _unread(counts: dict[str, Any]) -> str:
     return f"the rest of {unread['first_file']}{more}"
 
 
-def rows_table(counts: dict[str, Any]) -> Table:
-    """From the "sources" of `ingest --json`."""
-    reasons = list(dict.fromkeys(reason for c in counts.values() for reason in c["dropped"]))
+def _by_filter(dropped: dict[str, int]) -> Counter[str]:
+    """The rules of a filter, FILTER.RULE, as one."""
+    totals: Counter[str] = Counter()
+    for reason, count in dropped.items():
+        totals[reason.partition(".")[0] + (".*" if "." in reason else "")] += count
+    return totals
+
+
+def _rows_table(counts: dict[str, Any]) -> Table:
+    drops = {name: _by_filter(c["dropped"]) for name, c in counts.items()}
+    reasons = list(dict.fromkeys(reason for each in drops.values() for reason in each))
     rows = [
-        [name, c["read"], *(c["dropped"].get(r, 0) for r in reasons), c["kept"], c["repaired"]]
+        [name, c["read"], *(drops[name][r] for r in reasons), c["kept"], c["repaired"]]
         for name, c in counts.items()
     ]
     headers = ["source", "read", *reasons, "kept", "repaired"]
+    if any("moved" in c for c in counts.values()):
+        headers[-2:-2] = ["moved out", "moved in"]
+        for row, c in zip(rows, counts.values(), strict=True):
+            row[-2:-2] = [sum(c.get(key, {}).values()) for key in ("moved", "received")]
     if any("unread" in c for c in counts.values()):
         headers.append("left unread by --max-bytes")
         rows = [[*row, _unread(c)] for row, c in zip(rows, counts.values(), strict=True)]
     return Table(headers, _with_total(rows), "Input rows: read, dropped by reason, and kept")
+
+
+def rows_tables(counts: dict[str, Any]) -> list[Table]:
+    """From a corpus's counts: the way from the rows read to the documents kept, and its details."""
+    ruled = sorted({r for c in counts.values() for r in c["dropped"] if "." in r})
+    by_rule = [[rule, *(c["dropped"].get(rule, 0) for c in counts.values())] for rule in ruled]
+    edits = [
+        [name, edit, changed["documents"], changed["bytes"]]
+        for name, c in counts.items()
+        for edit, changed in c.get("edited", {}).items()
+    ]
+    tables = [
+        _rows_table(counts),
+        Table(["rule", *counts], by_rule, "Dropped by each rule of a filter"),
+        Table(["source", "edit", "documents", "bytes"], edits, "Changed by edits"),
+    ]
+    return [table for table in tables if table.rows]
+
+
+def _corpus_counts(curriculum: Curriculum, sources: list[str]) -> dict[str, Any]:
+    """Those of `sources`, and of all that documents moved from or to, so that the rows balance."""
+    counts: dict[str, Any] = {}
+    waiting = [(curriculum.shards_of(name), name) for name in sources]
+    while waiting:
+        shards, name = waiting.pop(0)
+        if name not in counts and (found := shards.counts.get(name)):
+            counts[name] = found
+            waiting += [(shards, n) for key in ("received", "moved") for n in found.get(key, ())]
+            _check_kept(shards, name, found["kept"])
+    return counts
+
+
+def _check_kept(shards: Shards, source: str, kept: int) -> None:
+    stored = [s.documents or 0 for s in shards.manifest.sequences if s.source == source]
+    if shards.manifest.format != "imported" and sum(stored) != kept:
+        warn(
+            f"{shards.folder} holds {sum(stored):,} documents of {source!r}, not the {kept:,} kept"
+        )
 
 
 def balance_tables(curriculum: Curriculum, ledger: Ledger) -> list[Table]:
@@ -109,9 +161,7 @@ def balance_tables(curriculum: Curriculum, ledger: Ledger) -> list[Table]:
     except LmprepError as error:  # the rest of the ledger needs only the run
         warn(f"the balance from rows to tokens is left out: {error}")
         return []
-    counts = {
-        name: found for name in balances if (found := curriculum.shards_of(name).counts.get(name))
-    }
+    counts = _corpus_counts(curriculum, list(balances))
     keys = [
         key
         for key in next(iter(balances.values()))
@@ -119,7 +169,7 @@ def balance_tables(curriculum: Curriculum, ledger: Ledger) -> list[Table]:
     ]
     rows = [[name, *(balance[key] for key in keys)] for name, balance in balances.items()]
     tokens = Table(["source", *keys], _with_total(rows), "Tokens in the shards")
-    return [rows_table(counts), tokens] if counts else [tokens]
+    return [*rows_tables(counts), tokens]
 
 
 def ledger_tables(curriculum: Curriculum, ledger: Ledger) -> list[Table]:

@@ -7,6 +7,7 @@ from pydantic import NonNegativeInt
 
 from lmprep.curriculum.accounting.run_folder import ShardPaths, StoredRun
 from lmprep.curriculum.order.addresses import addresses, by_source, steps_that_drew
+from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.errors import LmprepError, suggest
 from lmprep.progress import note
 from lmprep.shards.manifest import SPLITS
@@ -58,33 +59,56 @@ def trace_document(
 ) -> DocumentTrace:
     """The steps so far that sampled any token of an input row. `file` is as `cat` prints it."""
     stored = StoredRun(run, shards)
-    curriculum, source = stored.curriculum, file.partition("/")[0]
-    if source not in curriculum.homes:
-        raise LmprepError(
-            f"--file is SOURCE/PATH, as `lmprep cat` prints it, and the run has no source "
-            f"{source!r}; {suggest(source, curriculum.homes)}"
-        )
-    curriculum.check_origins(source)
-    sequence = curriculum.sequence(source)
-    documents, steps = sequence.find_documents(file, row), set()
-    if documents:
-        bounds = sequence.document_bounds()
-        for number in documents:
-            start, stop = bounds[number : number + 2].tolist()
-            steps.update(steps_that_drew(curriculum, source, start, stop, stored.step))
-    else:
-        note(f"row {row:,} of {file} {_why_absent(curriculum.shards_of(source), file, row)}")
+    curriculum, steps, is_found = stored.curriculum, set[int](), False
+    for source in curriculum.homes:  # a bucket holds documents from another source's files
+        if not any(segment.origins for segment in curriculum.sequence(source).segments):
+            continue
+        curriculum.check_origins(source)
+        sequence = curriculum.sequence(source)
+        if documents := sequence.find_documents(file, row):
+            bounds, is_found = sequence.document_bounds(), True
+            for number in documents:
+                start, stop = bounds[number : number + 2].tolist()
+                steps.update(steps_that_drew(curriculum, source, start, stop, stored.step))
+    if not is_found:
+        note(f"row {row:,} of {file} {_why_absent(curriculum, file, row)}")
     skipped = sorted(filter(stored.progress.skips, steps))
     return {"steps": sorted(steps), "skipped": skipped} if skipped else {"steps": sorted(steps)}
 
 
-def _why_absent(shards: Shards, file: str, row: int) -> str:
-    train, val = (shards.sequence(file.partition("/")[0], split) for split in SPLITS)
-    if val.find_documents(file, row):
-        return "is held out"
-    if train.find_documents(file, row):
-        return "was appended after this run pinned its source"
-    files = {name for s in (train, val) for part in s.segments for name in s.origins_in(part).names}
+def _why_absent(curriculum: Curriculum, file: str, row: int) -> str:
+    folders = dict.fromkeys(map(curriculum.shards_of, curriculum.homes))
+    sequences = [s.sequence(name, split) for s in folders for name in s.sources for split in SPLITS]
+    files: set[str] = set()
+    for sequence in (s for s in sequences if any(segment.origins for segment in s.segments)):
+        if not sequence.find_documents(file, row):
+            files.update(name for s in sequence.segments for name in sequence.origins_in(s).names)
+        elif sequence.split == "val":
+            return "is held out"
+        elif sequence.source in curriculum.homes:
+            return "was appended after this run pinned its source"
+        else:
+            return f"is in the source {sequence.source!r}, which this run does not have"
+    sources = {*curriculum.homes, *(name for shards in folders for name in shards.counts)}
+    if (source := file.partition("/")[0]) not in sources:
+        raise LmprepError(
+            f"--file is SOURCE/PATH, as `lmprep cat` prints it, and the run has no source "
+            f"{source!r}; {suggest(source, sources)}"
+        )
+    if source in curriculum.homes:
+        _require_origins(curriculum.shards_of(source), source)
     if file not in files:
-        raise LmprepError(f"{shards.folder} has no document from {file!r}; {suggest(file, files)}")
-    return "is not in the shards: ingest dropped it, or the file has no such row"
+        shown = " or ".join(str(shards.folder) for shards in folders)
+        raise LmprepError(f"{shown} has no document from {file!r}; {suggest(file, files)}")
+    return (
+        "is not in the shards: ingest dropped it, or curate did (`lmprep cat CORPUS --dropped` "
+        "gives the reason), or the file has no such row"
+    )
+
+
+def _require_origins(shards: Shards, source: str) -> None:
+    """Raises the reason why imported tokens have none."""
+    sequence = shards.sequence(source)
+    sequence.require_documents()
+    for segment in sequence.segments[:1]:
+        sequence.origins_in(segment)

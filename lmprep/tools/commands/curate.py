@@ -158,12 +158,12 @@ def _print_counts(sources: Mapping[str, Any], title: str) -> None:
     cells: dict[str, dict[str, int]] = {"read": {n: c["read"] for n, c in sources.items()}}
 
     def add(key: str, label: str) -> None:
-        for name, counts in sources.items():
-            for each, count in counts.get(key, {}).items():
-                parts = count if isinstance(count, dict) else {"": count}
-                for unit, number in parts.items():
-                    shown = each.removeprefix(f"{name}-") if key == "moved" else each
-                    cells.setdefault(label.format(shown, unit), {})[name] = number
+        found = [(each, name) for name, counts in sources.items() for each in counts.get(key, ())]
+        for each, name in sorted(found):
+            count = sources[name][key][each]
+            shown = each.removeprefix(f"{name}-") if key == "moved" else each
+            for unit, number in count.items() if key == "edited" else [("", count)]:
+                cells.setdefault(label.format(shown, unit), {})[name] = number
 
     add("edited", "{} edit: {} changed")
     add("dropped", "dropped: {}")

@@ -1,6 +1,7 @@
 """`lmprep report`."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -16,15 +17,21 @@ from lmprep.tools.commands.printing import print_json, print_next_after
     "-o", "--out", type=PATH, default="report.html", show_default=True, help="The page to write."
 )
 @shards_option
+@click.option(
+    "--examples",
+    type=PATH,
+    metavar="CORPUS",
+    help="Show some dropped text, taken from the corpus that this one was curated from.",
+)
 @json_option
-def report_command(path: Path, out: Path, shards: tuple[Path, ...], as_json: bool) -> None:
+def report_command(path: Path, out: Path, as_json: bool, **options: Any) -> None:
     """Write a self-contained HTML page of losses, mixture and counts.
 
     \b
     Example:
       lmprep report run -o report.html
     """
-    result = lmprep.report(path, out, shards=shards)
+    result = lmprep.report(path, out, **options)
     if as_json:
         print_json(result)
     else:

@@ -7,7 +7,7 @@ from typing import TypeVar
 import numpy as np
 import pyarrow.compute as pc
 
-from lmprep.curriculum.accounting.ledger_tables import rows_table
+from lmprep.curriculum.accounting.ledger_tables import rows_tables
 from lmprep.prep.corpus import CorpusManifest, Part, read_part
 from lmprep.shards.manifest import SPLITS
 from lmprep.shards.reader import Shards, TokenSequence
@@ -34,8 +34,17 @@ def _text_lengths(folder: Path, parts: list[Part]) -> np.ndarray:
     return np.concatenate([_NO_LENGTHS, *(pc.binary_length(b["text"]).to_numpy() for b in batches)])
 
 
-def corpus_body(folder: Path) -> list[Html]:
+def corpus_body(folder: Path, examples: Path | None = None) -> list[Html]:
     manifest = CorpusManifest.read(folder)
+    if manifest.curation:
+        from lmprep.tools.report.curation import curation_sections  # loads polars
+
+        more = curation_sections(folder, manifest, manifest.curation, examples)
+        return [*_corpus_contents(folder, manifest), *more]
+    return _corpus_contents(folder, manifest)
+
+
+def _corpus_contents(folder: Path, manifest: CorpusManifest) -> list[Html]:
     parts: dict[tuple[str, str], list[Part]] = {
         (n, s): [] for n in manifest.sources for s in SPLITS
     }
@@ -59,7 +68,7 @@ def corpus_body(folder: Path) -> list[Html]:
     figures = [
         table(Table(headers, rows, "Sizes")),
         charts.lengths_chart(lengths, colours, "bytes", _SAMPLED),
-        table(rows_table(manifest.counts())),
+        *map(table, rows_tables(manifest.counts())),
     ]
     return [facts(head), section("Contents", *figures)]
 
@@ -99,8 +108,7 @@ def shards_body(folder: Path) -> list[Html]:
     figures = [table(Table(headers, rows, "Sizes"))]
     if any(map(len, lengths.values())):
         figures.append(charts.lengths_chart(lengths, colours, "tokens", _SAMPLED))
-    if shards.counts:
-        figures.append(table(rows_table(shards.counts)))
+    figures += map(table, rows_tables(shards.counts))
     figures.append(table(Table(["source", "of its training tokens"], hashes, "Hashes")))
     summary = shards.manifest.summary()
     head = {

@@ -7,6 +7,7 @@ from typing import TypedDict
 
 from lmprep.curriculum.accounting.run_folder import ShardPaths
 from lmprep.errors import LmprepError
+from lmprep.prep.corpus import CorpusManifest
 from lmprep.storage.files import StrPath, write_atomic
 from lmprep.tools.inspection import kind_of
 from lmprep.tools.report import markup
@@ -24,18 +25,25 @@ def _is_report(path: Path) -> bool:
         return markup.GENERATOR.encode() in file.read(1000)
 
 
-def report(path: StrPath, out: StrPath, *, shards: ShardPaths = ()) -> WrittenReport:
-    """Write one self-contained HTML page about a run, a recipe, a corpus or shards."""
+def report(
+    path: StrPath, out: StrPath, *, shards: ShardPaths = (), examples: StrPath | None = None
+) -> WrittenReport:
+    """Write one self-contained HTML page about a run, a recipe, a corpus or shards.
+
+    It shows no document's text, unless `examples` names the corpus that `path` was curated from.
+    """
     path, out = Path(path), Path(out)
     kind = "recipe" if path.is_file() else kind_of(path)
     bodies: dict[str, Callable[[Path], list[markup.Html]]] = {
         "run": partial(run_body, shards=shards),
         "recipe": partial(plan_body, shards=shards),
-        "corpus": corpus_body,
+        "corpus": partial(corpus_body, examples=Path(examples) if examples else None),
         "shards": shards_body,
     }
     if kind not in bodies:
         raise LmprepError(f"{path} is a {kind} folder; name a run, a recipe, a corpus or shards")
+    if examples and not (kind == "corpus" and CorpusManifest.read(path).curation):
+        raise LmprepError(f"--examples is for a corpus from `lmprep curate`, and {path} is none")
     if out.is_dir() or (out.exists() and out.stat().st_size and not _is_report(out)):
         raise LmprepError(f"{out} exists and is not an lmprep report; name another file with -o")
     title = f"{kind.capitalize()}: {'/'.join(path.resolve().parts[-2:])}"
