@@ -145,6 +145,8 @@ class Cleaner:
     def _clean(self, bundle: _Bundle) -> pa.RecordBatch:
         sections, rows = _origins(bundle)
         texts, faults, repaired = _to_strings(bundle)
+        if self._settings.strip:
+            texts = pc.utf8_trim_whitespace(texts)
         lengths = text_sizes(texts)
         if lengths.max() > decoding.MAX_DOCUMENT_BYTES:
             worst = lengths.argmax()

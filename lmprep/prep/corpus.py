@@ -157,6 +157,7 @@ class ReadSettings(Record):
     text_mode: TextMode = "file"
     separator: str | None = None
     encoding: str | None = None
+    strip: bool = added(False)
     min_chars: int = 0
     val_fraction: float = 0.0
     dedup: Dedup = "none"

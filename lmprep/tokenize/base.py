@@ -29,10 +29,14 @@ class SpecialToken(NamedTuple):
     rstrip: bool = False
 
 
+class NoSeparatorError(LmprepError):
+    """A tokenizer does not say which of its tokens ends a document."""
+
+
 def separator_id(token: str | None, ids: dict[str, int], special: list[str], name: str) -> int:
     """The id of `token`, or else of the only special token, in the tokenizer called `name`."""
     if token is None and len(special) != 1:
-        raise LmprepError(
+        raise NoSeparatorError(
             f"cannot tell which token of {name} ends a document; name it with --eod. "
             f"Its special tokens: {', '.join(special[:40]) or 'none'}"
         )

@@ -19,6 +19,8 @@ class TokenizerInfo(Record):
     eod_id: int
     bos_id: int | None
     files: list[FileRecord]  # relative to the folder that the tokenizer is saved in
+    # False for imported tokens that have no separator. `eod_id` then only opens a text.
+    ends_documents: bool = added(True)
     config: dict[str, Any] = added({})  # `FolderSettings.for_exports`; only conversations use it
 
     @property

@@ -62,6 +62,7 @@ def open_saved(folder: StrPath, info: TokenizerInfo) -> Tokenizer:
         tokenizer = HuggingFaceTokenizer(path.read_bytes(), str(path), info.eod_id, info.bos_id)
     else:
         tokenizer = SentencePieceTokenizer(path.read_bytes(), str(path), info.eod_id)
+    tokenizer.info = tokenizer.info.changed(ends_documents=info.ends_documents)
     return _configured(tokenizer, info.config)
 
 

@@ -14,8 +14,14 @@ from lmprep.shards.interchange.exporting import TokensManifest
 from lmprep.shards.interchange.finding import Found, find_files
 from lmprep.shards.interchange.in_place_formats import DTYPES, InPlaceFile
 from lmprep.shards.interchange.memmap import open_memmap
-from lmprep.shards.interchange.merging import kept_splits, losses, merge
-from lmprep.shards.interchange.vocabulary import check_width, choose_vocab_size, with_separator
+from lmprep.shards.interchange.merging import begins_with_bos, kept_splits, losses, merge
+from lmprep.shards.interchange.vocabulary import (
+    brought_tokenizer,
+    character_tokenizer,
+    check_width,
+    choose_vocab_size,
+    with_separator,
+)
 from lmprep.shards.manifest import (
     SPLITS,
     TOKENIZER_FOLDER,
@@ -27,7 +33,7 @@ from lmprep.storage.files import StrPath
 from lmprep.storage.manifests import folder_kind, no_manifest
 from lmprep.storage.output_folder import open_output, work_folder
 from lmprep.tokenize.base import Tokenizer
-from lmprep.tokenize.loading import load_tokenizer, open_saved
+from lmprep.tokenize.loading import open_saved
 from lmprep.workers import task_runner
 
 _OPENERS: dict[str, Callable[[Path, str | None], InPlaceFile]] = {
@@ -53,6 +59,7 @@ def import_tokens(
     eod: str | None = None,
     split_rule: str | None = None,
     eod_id: int | None = None,
+    bos: bool = False,
     column: str | None = None,
     ignore_masks: bool = False,
     replace: bool = False,
@@ -79,13 +86,13 @@ def import_tokens(
     if eod_id is not None and all(file.bounds for file in files):
         raise LmprepError(f"{path} already marks its documents; leave out --eod-id")
 
-    encoder = (
-        load_tokenizer(tokenizer, eod=eod, split_rule=split_rule) if tokenizer is not None else None
-    )
+    encoder = None if tokenizer is None else brought_tokenizer(tokenizer, eod, split_rule)
     if exported and not vocab_size:
         encoder = _exported_tokenizer(Path(path), exported, encoder)
         vocab_size = None if tokenizer else exported.vocab_size
     vocab_size = choose_vocab_size(vocab_size, encoder, found, files)
+    if not (encoder or exported):
+        encoder = character_tokenizer(found, vocab_size)
     for file in files:
         check_width(file.path, file.dtype, vocab_size)
     if eod_id is not None and not 0 <= eod_id < vocab_size:
@@ -115,6 +122,8 @@ def import_tokens(
         if eod_id is not None:
             _check_separator(path, adopter, eod_id)
         manifest = merge(output.previous, kept, adopter, info)
+        if begins_with_bos(adopter, info, output.previous, stated=bos):
+            manifest = manifest.changed(settings={"bos": True})
         if output.previous and not replace:
             output.refuse_to_replace(losses(output.previous, manifest, adopter))
         if encoder:

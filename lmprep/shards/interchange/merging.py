@@ -86,6 +86,22 @@ def _continues(stored: SourceSplit, new: SourceSplit, adopter: Adopter) -> bool:
         return False
 
 
+def begins_with_bos(
+    adopter: Adopter, info: TokenizerInfo | None, previous: ShardsManifest | None, *, stated: bool
+) -> bool:
+    """As `stated` or stored, which is checked; in a new folder, by each split's first token."""
+    bos_id = info.bos_id if info else None
+    if stated and bos_id is None:
+        raise LmprepError("--bos needs a --tokenizer that has a beginning-of-text token")
+    lacking = [s for s in adopter.sequences if adopter.opened(s).read(0, 1)[0] != bos_id]
+    if not (stated or (previous and previous.settings.get("bos") and bos_id is not None)):
+        return not (previous or lacking) and info is not None and bos_id != info.eod_id
+    if lacking:
+        fix = "leave out --bos" if stated else "those already imported do, so use another folder"
+        raise LmprepError(f"the tokens of {lacking[0].source!r} do not begin with a BOS; {fix}")
+    return True
+
+
 def _as_ingest_counts(counts: Counter[str]) -> dict[str, Any]:
     dropped = {reason: counts[reason] for reason in ("null", "empty") if counts[reason]}
     return {"read": counts.total(), "kept": counts["kept"], "repaired": 0, "dropped": dropped}

@@ -79,6 +79,7 @@ def _unescape(context: click.Context, parameter: click.Parameter, text: str | No
 @click.option(
     "--val-fraction", default=0.01, show_default=True, help="The share of documents held out."
 )
+@click.option("--strip", is_flag=True, help="Remove white space from both ends of each text.")
 @click.option("--min-chars", default=0, help="Drop documents with fewer characters.")
 @choice_option("--dedup", ["none", "exact", "near"], "Drop later copies, across files and sources.")
 @click.option(

@@ -34,6 +34,9 @@ _MODEL_FORMATS = ("safetensors", "hf")
 @click.option("--eod", metavar="TOKEN", help="The tokenizer's end-of-document token.")
 @split_rule_option
 @click.option("--eod-id", type=int, help="For files without an index: documents end after this id.")
+@click.option(
+    "--bos", is_flag=True, help="Documents begin with the tokenizer's BOS.  [default: as found]"
+)
 @click.option("--column", metavar="C", help="The Parquet column that holds the lists of ids.")
 @click.option(
     "--ignore-masks", is_flag=True, help="Train on every token, whatever masks or labels say."

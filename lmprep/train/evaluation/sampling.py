@@ -138,7 +138,7 @@ def sample(
             top_k=top_k,
             top_p=top_p,
         )
-        ends = tokenizer.info.eod_id, begun.end_id
+        ends = tokenizer.info.eod_id if tokenizer.info.ends_documents else None, begun.end_id
         ids = list(takewhile(lambda id_: id_ not in ends, islice(drawn, max_tokens)))
     # Decoded together, since a tokenizer may drop the space that begins a text.
     text = tokenizer.decode(begun.shown + ids)
