@@ -46,8 +46,19 @@ class Batch:
     def __len__(self) -> int:
         return len(tuple(iter(self)))
 
-    def __getitem__(self, index: int | slice) -> Any:
-        return tuple(self)[index]
+    def __getitem__(self, index: int | slice | str) -> Any:
+        if not isinstance(index, str):
+            return tuple(self)[index]
+        if index not in self.__dataclass_fields__:
+            raise KeyError(index)
+        return getattr(self, index)
+
+    def keys(self) -> tuple[str, str]:
+        """What a model is called with, so `model.training_loss(**batch)` works."""
+        return "input_ids", "target_ids"
+
+    def items(self) -> list[tuple[str, torch.Tensor]]:
+        return list(zip(self.keys(), (self.input_ids, self.target_ids), strict=True))
 
     def pin_memory(self) -> "Batch":
         """What a `DataLoader` with `pin_memory=True` calls."""

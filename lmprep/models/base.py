@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lmprep.errors import LmprepError
+from lmprep.models.pretrained_weights import load_pretrained
 from lmprep.models.settings import ModelSettings
 
 IGNORE = -100  # a target that is not scored: padding, or any other position of a row
@@ -98,6 +99,8 @@ class LanguageModel(nn.Module):
 
     def load_pretrained(self, recipe_folder: Path) -> None:
         """Called on a new run only: take the outside weights that the settings name, if any."""
+        if isinstance(self.settings.pretrained, str):
+            load_pretrained(self, self.settings, recipe_folder)
 
     def grow(self, steps_done: int, total_steps: int) -> str | None:
         """Called before each step. Describes a change, if one was made; growth never reverses."""

@@ -6,9 +6,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lmprep.models.base import LanguageModel
+from lmprep.models.pretrained_weights import fitting_weights
 from lmprep.models.registry import FAMILIES, resolve_model, settings_class
 from lmprep.models.settings import ModelSettings
 
@@ -30,6 +32,15 @@ def build_model(
     build = import_module(_beside(type(settings), "model")).build
     model: LanguageModel = build(settings, vocab_size=vocab_size, seq_len=seq_len, eod_id=eod_id)
     return model
+
+
+def check_pretrained(
+    settings: ModelSettings, recipe_folder: Path, *, vocab_size: int, seq_len: int
+) -> None:
+    """Refuse weights that do not fit the model, which is built in no memory."""
+    with torch.device("meta"):
+        model = build_model(settings, vocab_size=vocab_size, seq_len=seq_len, eod_id=0)
+    fitting_weights(model, settings, recipe_folder)
 
 
 def hugging_face_converter(family: type[ModelSettings]) -> Converter | None:

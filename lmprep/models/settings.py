@@ -1,15 +1,25 @@
 """What `plan` knows of a model family, without torch."""
 
 from pathlib import Path
-from typing import Any, ClassVar, TypedDict
+from typing import Any, ClassVar, Self, TypedDict
 
 from pydantic import Field
 
-from lmprep.storage.records import Record
+from lmprep.errors import LmprepError
+from lmprep.models.pretrained import Sizes, pretrained_sizes
+from lmprep.storage.records import Record, added
 
 RecipeTables = dict[str, dict[str, Any]]
 
 BASE_WIDTH = 128  # default rates are given at this width, and fall as a power of the real one
+
+# By family: what a stored run did that has no value for a key.
+_BEFORE_THE_KEY: dict[str, dict[str, Any]] = {"symboliclight": {"silent_gradient": True}}
+
+
+def as_stored(table: dict[str, Any]) -> dict[str, Any]:
+    """A run's `[model]` table, with the keys that were added since it began."""
+    return _BEFORE_THE_KEY.get(table["family"], {}) | table
 
 
 class ModelSize(TypedDict):
@@ -33,10 +43,19 @@ class ModelSettings(Record):
     """A recipe's resolved `[model]` table. Every family names its sizes `width` and `layers`."""
 
     PRESETS: ClassVar[dict[str, dict[str, Any]]]  # every family has "tiny"
+    MOST_SPARE_IDS: ClassVar[int] = 1024  # by which pretrained weights may exceed their tokenizer
     WRAPPER_PREFIX: ClassVar[str] = ""  # what an export removes from the names of the weights
 
     family: str = Field(description='A built-in family, or "package.module:build" for your own.')
     preset: str = Field("tiny", description="A named set of sizes; other keys override it.")
+    vocab_size: int | None = added(
+        None, ge=1, description="Token ids that the model has, if more than the tokenizer's."
+    )
+    pretrained: str | None = added(
+        None,
+        description="Weights that a new run starts from, relative to the recipe: an export, or "
+        "the script's checkpoint. Sizes that are left out come from there.",
+    )
 
     @classmethod
     def implied(cls, table: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -44,7 +63,45 @@ class ModelSettings(Record):
 
         `table` has a valid `preset` but is otherwise unchecked. `folder` is the recipe's.
         """
-        return {}
+        pretrained = table.get("pretrained")
+        always_stored = {key for key, field in cls.model_fields.items() if not field.exclude_if}
+        # A run's table has every size, so a resume never looks for the weights again.
+        if not isinstance(pretrained, str) or {*always_stored, "vocab_size"} <= table.keys():
+            return {}
+        return pretrained_sizes(table["family"], pretrained, folder, cls.published_sizes)
+
+    @classmethod
+    def published_sizes(cls, config: dict[str, Any], path: Path) -> Sizes:
+        """The family's keys for a `config.json` in transformers' layout, which is at `path`."""
+        raise LmprepError(
+            f"model.pretrained: {path} is not of a model of this family; "
+            "name a folder made by `lmprep export --format safetensors`, or set model.family"
+        )
+
+    def brought_sizes(self, folder: Path) -> Sizes:
+        """Those of the weights that `pretrained` names."""
+        return pretrained_sizes(self.family, str(self.pretrained), folder, self.published_sizes)
+
+    def unlike_pretrained(self, folder: Path) -> list[str]:
+        """Each key that has another value than the pretrained model's, in words."""
+        return [
+            f"model.{key} is {getattr(self, key)} here and {value} there"
+            for key, value in self.brought_sizes(folder).items()
+            if key != "preset" and getattr(self, key, value) not in (value, None)
+        ]
+
+    def for_new_run(self, vocab_size: int) -> Self:
+        """With any default that depends on the size of the tokenizer."""
+        return self
+
+    def padded(self, vocab_size: int) -> int:
+        """The model's token ids, given the tokenizer's."""
+        return self.vocab_size or vocab_size
+
+    @property
+    def windows_per_row(self) -> int:
+        """Parts of a row between which the model carries its state."""
+        return 1
 
     @property
     def stops_at_documents(self) -> bool:
@@ -70,12 +127,20 @@ class ModelSettings(Record):
         optimizer = {"name": name, "lr": adam, "weight_decay": 0.1, "betas": [0.9, 0.95]}
         if name == "muon":
             optimizer |= {"lr": 0.01, "embedding_lr": adam, "head_lr": adam}
+        if name == "layerwise_sgd":
+            optimizer |= {"momentum": 0.9, "normalise": "model"}
         schedule = {"name": "cosine", "warmup_steps": min(steps // 20, 2000), "min_lr_ratio": 0.1}
         return {"optimizer": optimizer, "schedule": schedule}
 
     def faults(self, *, vocab_size: int, seq_len: int) -> list[str]:
         """Why this model cannot train on such data. Each message starts with its recipe key."""
-        return []
+        if self.padded(vocab_size) >= vocab_size:
+            return []
+        fix = f"shard with the tokenizer of {self.pretrained}" if self.pretrained else "remove it"
+        return [
+            f"model.vocab_size: the model has {self.vocab_size:,} token ids, "
+            f"but the shards have {vocab_size:,}; {fix}"
+        ]
 
     def parameter_count(self, vocab_size: int) -> int | None:
         """By formula; None for a user's own model."""
@@ -84,6 +149,11 @@ class ModelSettings(Record):
     def vocabulary_weights(self, vocab_size: int) -> tuple[int, int]:
         """The size of the embedding, or 0 if the head is tied to it; and the size of the head."""
         raise NotImplementedError
+
+    @property
+    def ties_head(self) -> bool:
+        """False for a user's own model too, of which it is not known."""
+        return self.parameter_count(1) is not None and not self.vocabulary_weights(1)[0]
 
     def size(self, vocab_size: int, tokens: int) -> ModelSize:
         if (parameters := self.parameter_count(vocab_size)) is None:

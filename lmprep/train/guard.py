@@ -70,16 +70,19 @@ class Guard:
         """How far a rollback at the next step would reach; None if none is in sight."""
         if self.state.nonfinite_steps:
             return self._steps_to_undo(self.state.nonfinite_steps + 1)
-        return self.settings.skip_steps if self.settings.spike_factor else None
+        watches_spikes = self.settings.spike_factor or self.settings.spike_loss
+        return self.settings.skip_steps if watches_spikes else None
 
     def lowered_lr_factor(self) -> float:
         factor, settings = self.state.lr_factor, self.settings
         return min(factor, max(factor * settings.rollback_lr_factor, settings.rollback_lr_floor))
 
-    def judge(self, loss: float, norm: float) -> Verdict:
+    def judge(self, loss: float, norm: float, *, warming_up: bool = False) -> Verdict:
         state, settings = self.state, self.settings
         if not (math.isfinite(loss) and math.isfinite(norm)):
             return self._judge_nonfinite(loss)
+        if settings.spike_loss and loss > settings.spike_loss and not warming_up:
+            return Rollback(f"the loss is {loss:.4g}, above guard.spike_loss", settings.skip_steps)
         if settings.spike_factor and state.losses:
             usual = statistics.median(state.losses)
             if len(state.losses) < MIN_LOSS_HISTORY:
@@ -101,6 +104,8 @@ class Guard:
         if state.nonfinite_steps <= self.settings.max_nonfinite_steps:
             return Skip("non_finite")
         steps = self._steps_to_undo(state.nonfinite_steps)
+        if state.nonfinite_steps == 1:
+            return Rollback("the loss or the gradient is not finite", steps)
         return Rollback(f"{state.nonfinite_steps} steps in a row were not finite", steps)
 
     def _steps_to_undo(self, nonfinite_steps: int) -> int:

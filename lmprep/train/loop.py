@@ -17,7 +17,10 @@ def train(session: Session) -> None:
             outcome = learner.backward(
                 batch, session.plan.batch_size_at(batch.step), guard.loss_scale
             )
-            verdict = guard.judge(outcome.loss, outcome.norm) if outcome.targets else NO_TARGETS
+            warming_up = batch.step <= session.recipe.schedule.warmup_steps
+            verdict = NO_TARGETS
+            if outcome.targets:
+                verdict = guard.judge(outcome.loss, outcome.norm, warming_up=warming_up)
         match verdict:
             case Apply(max_norm):
                 learner.update(outcome, max_norm, session.lr_scale(batch.step))

@@ -8,6 +8,7 @@ import pytest
 
 from lmprep.curriculum.recipe.settings import Recipe
 from lmprep.models.registry import settings_class
+from lmprep.models.settings import ModelSettings
 from lmprep.tools.cli import cli
 from tests.models.helpers import TOY
 
@@ -39,5 +40,5 @@ def test_commands_and_flags_exist(page):
 def test_every_key_and_preset_is_documented(family):
     section = (DOCS / "models.md").read_text().split(f"\n## {family}\n")[1].split("\n## ")[0]
     settings = settings_class(family)
-    names = {*settings.model_fields, *settings.PRESETS} - {"family", "preset"}
+    names = {*settings.model_fields, *settings.PRESETS} - set(ModelSettings.model_fields)
     assert {name for name in names if f"`{name}" not in section} == set()

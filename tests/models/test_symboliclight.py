@@ -26,8 +26,10 @@ def step(u, carrier=None):
 def plain_block(block, settings, s, c, past):
     heads, t = settings.heads, len(past["seen"])
     decay = block.decay_logit.sigmoid()[:, None]
-    past["m"] = decay * past["m"] + (1 - decay) * block.decay_in(s).view(heads, -1)
-    mixed, active = past["m"].flatten(), bool(s.detach().any())
+    active = bool(s.detach().any())
+    z = block.decay_in(s if active or settings.silent_gradient else s.detach())
+    past["m"] = decay * past["m"] + (1 - decay) * z.view(heads, -1)
+    mixed = past["m"].flatten()
     key = value = None
     if layer := block.attention:
         half = torch.arange(settings.width // heads // 2)
@@ -66,7 +68,13 @@ def plain_logits(model, row):
 
 
 @pytest.mark.parametrize(
-    "keys", [{}, {"attention": False}, {"prior": "static", "learn_prior_scale": False}]
+    "keys",
+    [
+        {},
+        {"silent_gradient": True},
+        {"attention": False},
+        {"prior": "static", "learn_prior_scale": False},
+    ],
 )
 def test_plain_loop_equals_parallel_form_and_decoding(keys):
     model, ids = toy_model("symboliclight", **keys), random_ids(1, 70)

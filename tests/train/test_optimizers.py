@@ -76,7 +76,9 @@ def test_adafactor_equals_that_of_transformers():
 
 def test_layerwise_sgd_normalises_each_group_and_settles_at_a_tenth():
     weights = [torch.zeros(3, requires_grad=True) for _ in range(2)]
-    optimizer = LayerwiseSgd([{"params": [w], "lr": 1.0, "weight_decay": 0} for w in weights], 0.9)
+    optimizer = LayerwiseSgd(
+        [{"params": [w], "lr": 1.0, "weight_decay": 0} for w in weights], 0.9, together=False
+    )
     moves = []
     for _ in range(150):
         before = torch.stack(weights).detach()

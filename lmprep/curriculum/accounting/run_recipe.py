@@ -70,7 +70,7 @@ def recipe_text(curriculum: Curriculum, run: Path, *, whole_history: bool) -> st
         lines.append("# So this file continues it, but in a new folder makes another run.")
     unset = _unset_keys(curriculum, tables)
     for name, key in idle_keys(curriculum.recipe):
-        del tables[name][key]
+        tables[name].pop(key, None)
     lines.append(f"seed = {tables.pop('seed')}")
     if unset:
         lines.append(f"unset = {value_text(unset)}")

@@ -14,6 +14,7 @@ from lmprep.curriculum.order.plan import ORDER_VERSION, Plan
 from lmprep.curriculum.recipe.settings import Recipe, exact
 from lmprep.errors import LmprepError, suggest
 from lmprep.models.registry import resolve_model
+from lmprep.models.settings import as_stored
 from lmprep.shards.checked_files import check_once
 from lmprep.shards.manifest import RESTORE_SHARDS, SPLITS, TOKENIZER_FOLDER
 from lmprep.shards.reader import Shards, TokenSequence
@@ -242,7 +243,7 @@ class Curriculum:
         shards = [str((folder / path).resolve()) for path in recipe["data"]["shards"]]
         tables = {
             "data": recipe["data"] | {"shards": shards},
-            "model": resolve_model(recipe["model"], recipe_folder),
+            "model": resolve_model(as_stored(recipe["model"]), recipe_folder),
         }
         curriculum = cls(
             Recipe.model_validate(recipe | tables),

@@ -30,6 +30,7 @@ def inherit(table: Table, parent: Curriculum) -> Table:
     Phases and caps are the exception: deleting one from the file is a change like any other.
     """
     old = parent.recipe.model_dump(mode="json")
+    old["optimizer"].setdefault("normalise", None)  # it is not stored when unset
     for key in parent.file_keys:
         del (old if key == "phase" else old["data"])[key]
     if inner_table(table, "train").keys() & set(BUDGET_KEYS):

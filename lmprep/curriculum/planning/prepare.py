@@ -103,6 +103,8 @@ def prepare_table(
     if not all(folder.exists() for folder in draft.folders):
         work.faults[-1] += ". If the shards have moved, say where to with --shards PATH"
     folders = [] if faults else folders
+    if draft.model and folders and not parent:
+        draft = replace(draft, model=draft.model.for_new_run(folders[0].vocab_size))
     planned = _plan(draft, folders, work) if folders else None
     if draft.model and draft.data and folders:
         work.faults += draft.model.faults(
@@ -120,7 +122,10 @@ def prepare_table(
     if recipe and planned:
         work.faults += intent.source_faults(recipe, written, planned, parent, work.homes)
     if recipe and folders and not parent:
-        work.faults += pretrained_faults(recipe.model, recipe_folder, folders)
+        meant = written.has("model", "vocab_size")
+        work.faults += pretrained_faults(
+            recipe.model, recipe_folder, folders, recipe.data.seq_len, padding_meant=meant
+        )
         work.warnings += pretrained_warnings(recipe.model, recipe_folder, folders)
     if work.faults:
         raise RecipeError(path, work.faults)
@@ -146,6 +151,8 @@ def _resolve(table: Table, draft: Draft, planned: Plan | None, faults: list[str]
             steps=planned.steps if planned else 1,
             batch_tokens=draft.train.batch_size * draft.data.seq_len,
         )
+        if inner_table(table, "optimizer").get("defaults") == "torch":
+            defaults["optimizer"]["betas"] = [0.9, 0.999]
         table = merged(defaults, table)
     tables = {}
     for key in _TRAINING_TABLES:

@@ -9,9 +9,8 @@ from typing import Any
 from lmprep.curriculum.order.plan import Pin
 from lmprep.errors import LmprepError
 from lmprep.models.hf.config import published_config
-from lmprep.models.hf.settings import MOST_SPARE_IDS, HfSettings
-from lmprep.models.mamba.pretrained import find_file, read_json
-from lmprep.models.mamba.settings import MambaSettings
+from lmprep.models.hf.settings import HfSettings
+from lmprep.models.pretrained import find_file, read_json
 from lmprep.models.settings import ModelSettings
 from lmprep.shards.reader import Shards
 from lmprep.tokenize.info import CONFIG_NAME, JSON_NAME, MODEL_NAME
@@ -44,24 +43,50 @@ def crop_faults(pins: list[Pin], seq_len: int) -> list[str]:
     ]
 
 
-def pretrained_faults(model: ModelSettings, folder: Path, shards: list[Shards]) -> list[str]:
-    """Whether the ids of the shards mean to pretrained weights what they meant to the tokenizer."""
-    if not isinstance(model, MambaSettings | HfSettings) or not model.pretrained:
+def pretrained_faults(
+    model: ModelSettings, folder: Path, shards: list[Shards], seq_len: int, *, padding_meant: bool
+) -> list[str]:
+    """Whether pretrained weights fit the model, and give the shards' ids the same meaning.
+
+    `padding_meant` says that the user wrote `model.vocab_size`.
+    """
+    if not isinstance(model.pretrained, str):
         return []
-    rows = model.vocab_size or 0
     if isinstance(model, HfSettings):
-        if faults := _stale_config_faults(model, model.pretrained, folder):
+        faults = _stale_config_faults(model, model.pretrained, folder)
+        if faults or model.from_scratch:
             return faults
-        if model.from_scratch:
-            return []
         rows = model.published["vocab_size"]
+    elif faults := _shape_faults(model, folder, shards[0].vocab_size, seq_len):
+        return faults
+    else:
+        rows = 0 if padding_meant else model.vocab_size or 0
     fix = f"shard with the tokenizer that {model.pretrained} was trained with"
     ours = next((each for each in shards if each.tokenizer_info), None)
     theirs = ours and _tokenizer_file(model.pretrained, folder, ours)
-    if not theirs and rows - (ids := shards[0].vocab_size) > MOST_SPARE_IDS:
+    if not theirs and rows - (ids := shards[0].vocab_size) > model.MOST_SPARE_IDS:
+        if not isinstance(model, HfSettings):
+            fix += f", or write model.vocab_size = {rows} if the rest is padding"
         return [f"model.pretrained: it has {rows:,} token ids, and the shards only {ids:,}; {fix}"]
     if theirs and ours and not _encodes_alike(ours, theirs):
         return [f"model.pretrained: {theirs} gives other ids than the shards have; {fix}"]
+    return []
+
+
+def _shape_faults(model: ModelSettings, folder: Path, vocab_size: int, seq_len: int) -> list[str]:
+    """The weights are read only if a key differs; many keys, such as `dropout`, change no shape."""
+    try:
+        differs = model.unlike_pretrained(folder) and model.parameter_count(vocab_size)
+    except LmprepError:  # whoever needs the weights says so; a branch has its own
+        return []
+    if not differs or model.faults(vocab_size=vocab_size, seq_len=seq_len):
+        return []
+    from lmprep.models.building import check_pretrained  # it loads torch
+
+    try:
+        check_pretrained(model, folder, vocab_size=vocab_size, seq_len=seq_len)
+    except LmprepError as error:
+        return [str(error)]
     return []
 
 

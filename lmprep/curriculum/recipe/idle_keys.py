@@ -12,13 +12,23 @@ class Need(NamedTuple):
     key: str
     values: tuple[object, ...] = ()
 
-    def is_met(self, table: object) -> bool:
-        value = getattr(table, self.key)
+    def is_met(self, recipe: Recipe, table: str) -> bool:
+        value = getattr(getattr(recipe, table), self.key)
         return value in self.values if self.values else value is not None
 
     def __str__(self) -> str:
         choices = " or ".join(map(value_text, self.values))
         return f"{self.key} = {choices}" if choices else f"{self.key} is set"
+
+
+class _HeadNeed(Need):
+    """Without a head of its own, a model uses that rate only as the default of `key`."""
+
+    def is_met(self, recipe: Recipe, table: str) -> bool:
+        return not (super().is_met(recipe, table) and recipe.model.ties_head)
+
+    def __str__(self) -> str:
+        return f"{self.key} is unset, as this model's head is its embedding"
 
 
 _ADAM = Need("name", ("adamw", "adam8bit", "muon", "auto"))
@@ -28,6 +38,8 @@ NEEDS = {
     ("data", "crop"): Need("packing", ("documents",)),
     ("data", "stream_windows"): Need("packing", ("streams",)),
     ("train", "compile_mode"): Need("compile", (True,)),
+    ("optimizer", "head_lr"): _HeadNeed("other_lr"),
+    ("optimizer", "normalise"): Need("name", ("layerwise_sgd",)),
     ("optimizer", "betas"): _ADAM,
     ("optimizer", "eps"): _ADAM,
     ("optimizer", "momentum"): Need("name", ("muon", "layerwise_sgd")),
@@ -40,7 +52,7 @@ NEEDS = {
 
 def idle_keys(recipe: Recipe) -> list[tuple[str, str]]:
     """The table and name of each key that has no effect in this recipe."""
-    return [where for where, need in NEEDS.items() if not need.is_met(getattr(recipe, where[0]))]
+    return [where for where, need in NEEDS.items() if not need.is_met(recipe, where[0])]
 
 
 def idle_key_faults(recipe: Recipe, written: WrittenKeys, parent: Recipe | None) -> list[str]:

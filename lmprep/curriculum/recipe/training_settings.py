@@ -63,7 +63,7 @@ class TrainSettings(_TrainingTable):
         "bf16 on a GPU that has it, else fp16 with loss scaling.",
     )
     compile: bool = Field(False, description="Use `torch.compile`.")
-    compile_mode: Literal["default", "max-autotune-no-cudagraphs"] = Field(
+    compile_mode: Literal["default", "reduce-overhead", "max-autotune-no-cudagraphs"] = Field(
         "default", description="The `mode` of `torch.compile`."
     )
     parallel: Literal["ddp", "fsdp"] = Field(
@@ -92,17 +92,26 @@ class OptimizerSettings(_TrainingTable):
     other_lr: float | None = Field(
         None, ge=0, description="Peak rate of gains, biases and kernels. Unset: as the head."
     )
-    weight_decay: float = Field(
-        0.0, ge=0, description="Of the hidden matrices. Gains, biases and kernels never decay."
-    )
+    weight_decay: float = Field(0.0, ge=0, description="Of the hidden matrices.")
     embedding_weight_decay: float | None = Field(
         None, ge=0, description="Of the embedding and the head. Unset: `weight_decay`."
+    )
+    other_weight_decay: float = added(
+        0.0, ge=0, description="Of gains, biases, kernels and whatever sets a model's dynamics."
+    )
+    defaults: Literal["family", "torch"] = added(
+        "family", description="Where `betas` come from if left out; torch's are 0.9 and 0.999."
     )
     betas: tuple[Beta, Beta] = Field(
         (0.9, 0.95), description="For `adamw`, `adam8bit` and the AdamW side of `muon`."
     )
     eps: float = Field(1e-8, gt=0, description="For the same optimizers as `betas`.")
     momentum: Beta = Field(0.95, description="For `muon` and `layerwise_sgd`.")
+    normalise: Literal["model", "block"] | None = added(
+        None,
+        description="For `layerwise_sgd`: divide by the size of the whole model's gradient, or of "
+        "each block's. Unset: `block`.",
+    )
     inherit_state: bool = Field(
         True, description="With `--from`: take over the moments and the clipping history."
     )
@@ -147,6 +156,9 @@ class GuardSettings(_TrainingTable):
         gt=1,
         description="Roll back when a loss is this many times the recent median. Unset: never.",
     )
+    spike_loss: float | None = added(
+        None, gt=0, description="Roll back when a loss is above this, after the warm-up."
+    )
     skip_steps: int = Field(
         5, ge=1, description="Steps that a rollback passes over, ending with the offending one."
     )
@@ -158,7 +170,7 @@ class GuardSettings(_TrainingTable):
         0.125, gt=0, le=1, description="Rollbacks never lower the rates below this fraction."
     )
     max_nonfinite_steps: int = Field(
-        5, ge=1, description="Non-finite steps in a row that are skipped; one more rolls back."
+        5, ge=0, description="Non-finite steps in a row that are skipped; one more rolls back."
     )
 
 

@@ -94,7 +94,7 @@ def _users_function(settings: CustomSettings) -> Callable[..., Any]:
 def build(
     settings: CustomSettings, *, vocab_size: int, seq_len: int, eod_id: int | None
 ) -> LanguageModel:
-    module = _users_function(settings)(settings.config(), vocab_size, seq_len)
+    module = _users_function(settings)(settings.config(), settings.padded(vocab_size), seq_len)
     if not isinstance(module, nn.Module) or not parameter_count(module):
         raise LmprepError(
             f"model.family: {settings.family} returned a {type(module).__name__}; "

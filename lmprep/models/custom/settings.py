@@ -8,7 +8,10 @@ from typing import Any, ClassVar
 
 from pydantic import ConfigDict, Field
 
+from lmprep.errors import LmprepError
+from lmprep.models.pretrained import Sizes, find_config, is_plain_export, read_json
 from lmprep.models.settings import ModelSettings
+from lmprep.storage.records import added
 
 
 class CustomSettings(ModelSettings):
@@ -18,6 +21,19 @@ class CustomSettings(ModelSettings):
     WRAPPER_PREFIX: ClassVar[str] = "net."  # so that the user's own module loads an export
 
     preset: str = Field("", description="Passed to your function, if set.")
+    pretrained: Any = added(
+        None, description="An export to start from. Any value but a text is only passed on."
+    )
+
+    def brought_sizes(self, folder: Path) -> Sizes:
+        """An export lacks some keys of a user's model, so none is taken from it."""
+        try:
+            config = read_json(find_config(self.pretrained, folder))
+        except LmprepError as error:
+            raise LmprepError(f"{error}. If the key is for your own function, rename it") from None
+        if not is_plain_export(config):
+            self.published_sizes(config, folder / self.pretrained)
+        return {"vocab_size": config["model"].get("vocab_size") or config.get("vocab_size")}
 
     @property
     def module(self) -> str:
@@ -38,7 +54,7 @@ class CustomSettings(ModelSettings):
         # Only the top-level name: looking deeper would run the package's code, and so torch.
         package = self.module.partition(".")[0]
         if package in sys.modules or importlib.util.find_spec(package):
-            return []
+            return super().faults(vocab_size=vocab_size, seq_len=seq_len)
         return [
             f"model.family: cannot find the module {package!r}; put it beside the recipe or in "
             "the working directory, install it, or add its folder to PYTHONPATH"

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from lmprep.errors import LmprepError
 from lmprep.models.base import LanguageModel, ModelInput, ModelOutput, Role
-from lmprep.models.gpt.settings import GptSettings
+from lmprep.models.gpt.settings import NORM_EPS, GptSettings
 from lmprep.models.shared.decoding import Context, Memory, extended, remember
 from lmprep.models.shared.layers import (
     RMSNorm,
@@ -17,8 +17,6 @@ from lmprep.models.shared.layers import (
     split_heads,
 )
 from lmprep.models.shared.loss import head_loss
-
-NORM_EPS = 1e-6
 
 
 class Attention(nn.Module):
@@ -150,4 +148,5 @@ def build(settings: GptSettings, *, vocab_size: int, seq_len: int, eod_id: int |
             "model.restart_at_documents: these shards have no tokenizer, so their end-of-document "
             "id is unknown; import them with --tokenizer, or set this key to false"
         )
-    return Gpt(settings, vocab_size, seq_len, eod_id if settings.restart_at_documents else None)
+    restart_after = eod_id if settings.restart_at_documents else None
+    return Gpt(settings, settings.padded(vocab_size), seq_len, restart_after)

@@ -5,8 +5,27 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
+from lmprep.errors import LmprepError
+from lmprep.models.pretrained import Sizes
 from lmprep.models.settings import ModelSettings, RecipeTables, rotary_head_faults
 
+NORM_EPS = 1e-6
+# Our key -> its name in `transformers.Qwen3Config`.
+CONFIG_KEYS = {
+    "width": "hidden_size",
+    "ffn_width": "intermediate_size",
+    "layers": "num_hidden_layers",
+    "heads": "num_attention_heads",
+    "kv_heads": "num_key_value_heads",
+    "rope_base": "rope_theta",  # as transformers 4 spells it; 5 reads that too
+}
+FIXED_CONFIG = {
+    "model_type": "qwen3",
+    "hidden_act": "silu",
+    "rms_norm_eps": NORM_EPS,
+    "attention_bias": False,
+    "tie_word_embeddings": False,
+}
 QUIET_BATCH = 16  # tokens in a batch, per step of the run; with fewer, gradient noise piles up
 
 
@@ -45,7 +64,18 @@ class GptSettings(ModelSettings):
             value if type(value := sizes[key]) is int and value > 0 else 1
             for key in ("width", "heads")
         )
-        return {"kv_heads": heads, "ffn_width": _ffn_width(width)}
+        return {"kv_heads": heads, "ffn_width": _ffn_width(width)} | super().implied(table, folder)
+
+    @classmethod
+    def published_sizes(cls, config: dict[str, Any], path: Path) -> Sizes:
+        keys = CONFIG_KEYS | {"vocab_size": "vocab_size"}
+        other = [key for key, wanted in FIXED_CONFIG.items() if config.get(key) != wanted]
+        if other := other or [key for key in keys.values() if key not in config]:
+            raise LmprepError(
+                f"model.pretrained: {path} has another {other[0]} than the export of a gpt model; "
+                'name its family, which is "hf" for a published model'
+            )
+        return {ours: config[theirs] for ours, theirs in keys.items()}
 
     @property
     def head_size(self) -> int:
@@ -76,16 +106,19 @@ class GptSettings(ModelSettings):
         return {"optimizer": optimizer, "schedule": schedule}
 
     def faults(self, *, vocab_size: int, seq_len: int) -> list[str]:
-        faults = rotary_head_faults(self.width, self.heads)
+        faults = super().faults(vocab_size=vocab_size, seq_len=seq_len)
+        faults += rotary_head_faults(self.width, self.heads)
         if self.heads % self.kv_heads:
             faults.append(f"model.kv_heads: {self.kv_heads} must divide model.heads ({self.heads})")
         return faults
 
     def parameter_count(self, vocab_size: int) -> int:
+        vocab_size = self.padded(vocab_size)
         attention = 2 * self.width * self.head_size * (self.heads + self.kv_heads)
         gains = 2 * self.width + 2 * self.head_size
         block = attention + 3 * self.width * self.ffn_width + gains
         return 2 * vocab_size * self.width + self.width + self.layers * block
 
     def vocabulary_weights(self, vocab_size: int) -> tuple[int, int]:
+        vocab_size = self.padded(vocab_size)
         return vocab_size * self.width, vocab_size * self.width

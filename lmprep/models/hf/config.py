@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lmprep.errors import LmprepError
-from lmprep.models.mamba.pretrained import find_file, read_json
+from lmprep.models.pretrained import CONFIG_NAME, find_file, read_json
 
 Config = dict[str, Any]
 
-CONFIG_NAME = "config.json"
 # Their logits are the final states times the head, and their weights are counted by formula.
 KNOWN_ARCHITECTURES = ("llama", "qwen2", "qwen3", "gpt_neox")
 

@@ -18,8 +18,6 @@ from lmprep.models.hf.config import (
 )
 from lmprep.models.settings import ModelSettings, RecipeTables
 
-MOST_SPARE_IDS = 1024  # by which a published embedding is larger than its tokenizer
-
 # AdamW's rate for trained weights, at this width and batch. A wider model or a smaller batch
 # gets less; docs/published-models.md has the measurements.
 _RATE, _RATE_WIDTH, _RATE_BATCH_TOKENS = 1e-4, 512, 1 << 18
@@ -83,7 +81,7 @@ class HfSettings(ModelSettings):
         config = self.published
         rows = config["vocab_size"]
         if self.from_scratch:
-            rows = rows if 0 <= rows - vocab_size <= MOST_SPARE_IDS else vocab_size
+            rows = rows if 0 <= rows - vocab_size <= self.MOST_SPARE_IDS else vocab_size
             config |= dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
         return config | {"vocab_size": self.vocab_size or rows}
 

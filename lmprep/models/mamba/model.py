@@ -1,14 +1,12 @@
 """Mamba: blocks of a selective state-space mixer, with the embedding tied to the head."""
 
 import math
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lmprep.models.base import LanguageModel, ModelInput, ModelOutput, Role
-from lmprep.models.mamba.hf import load_hugging_face
 from lmprep.models.mamba.pretrained import NORM_EPS
 from lmprep.models.mamba.scan import SCANS, selective_scan
 from lmprep.models.mamba.settings import MambaSettings
@@ -36,7 +34,8 @@ class StateSpaceMixer(nn.Module):
         with torch.no_grad():
             first_steps = torch.empty(inner).uniform_(math.log(0.001), math.log(0.1)).exp()
             self.dt_proj.bias.copy_(first_steps.expm1().log())  # the inverse of softplus
-            self.out_proj.weight /= math.sqrt(settings.layers)
+            if settings.init == "scaled":
+                self.out_proj.weight /= math.sqrt(settings.layers)
 
     def forward(self, x: Tensor, memory: Memory | None) -> Tensor:
         past = memory or {}
@@ -73,10 +72,11 @@ class Mamba(LanguageModel):
     def __init__(self, settings: MambaSettings, vocab_size: int) -> None:
         super().__init__()
         self.settings, self.vocab_size = settings, vocab_size
-        self.embeddings = nn.Embedding(settings.vocab_size or vocab_size, settings.width)
+        self.embeddings = nn.Embedding(settings.padded(vocab_size), settings.width)
         self.layers = nn.ModuleList(MambaBlock(settings) for _ in range(settings.layers))
         self.norm_f = RMSNorm(settings.width, NORM_EPS)
-        nn.init.normal_(self.embeddings.weight, std=0.02)
+        if settings.init == "scaled":
+            nn.init.normal_(self.embeddings.weight, std=0.02)
 
     def _hidden(self, input_ids: Tensor, memories: list[Memory] | None = None) -> Tensor:
         x = self.embeddings(input_ids)
@@ -105,10 +105,6 @@ class Mamba(LanguageModel):
             for name, _ in self.named_parameters()
         }
         return roles | {"embeddings.weight": "embedding"}
-
-    def load_pretrained(self, recipe_folder: Path) -> None:
-        if self.settings.pretrained is not None:
-            load_hugging_face(self, self.settings.pretrained, recipe_folder)
 
 
 def build(settings: MambaSettings, *, vocab_size: int, seq_len: int, eod_id: int | None) -> Mamba:

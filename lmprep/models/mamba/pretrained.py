@@ -1,12 +1,9 @@
-"""Finds published Mamba weights and reads their sizes, without torch."""
+"""Reads the sizes of a published Mamba model, without torch."""
 
-import json
-import re
 from pathlib import Path
 from typing import Any
 
 from lmprep.errors import LmprepError
-from lmprep.storage.hub import download_file
 
 NORM_EPS = 1e-5
 
@@ -31,36 +28,9 @@ FIXED_CONFIG = {
 }
 _FIXED_ORIGINAL_CONFIG = {"rms_norm": True, "ssm_cfg": {}, "tie_embeddings": True}
 
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
-
-def find_file(pretrained: str, recipe_folder: Path, name: str) -> Path | None:
-    """A file of a folder or of a Hub model; None if it has no such file."""
-    folder = recipe_folder / Path(pretrained).expanduser()
-    if folder.is_dir():
-        return folder / name if (folder / name).is_file() else None
-    missing = f"model.pretrained: {folder} is not a folder"
-    if not _HUB_NAME.fullmatch(pretrained):
-        raise LmprepError(f"{missing}; name one, relative to the recipe, or a Hub model")
-    return download_file(pretrained, name, not_local=missing, fix="check the name")
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise LmprepError(f"model.pretrained: cannot read {path} ({error}); restore it") from None
-
-
-def pretrained_sizes(pretrained: str, recipe_folder: Path) -> dict[str, Any]:
+def sizes_in_config(config: dict[str, Any], path: Path) -> dict[str, Any]:
     """Our keys for the model's `config.json`, in the Hugging Face or the original layout."""
-    path = find_file(pretrained, recipe_folder, "config.json")
-    if path is None:
-        raise LmprepError(
-            f"model.pretrained: found no config.json for {pretrained}; name a Mamba model's "
-            "folder, or a Hub model while the Hub is in reach"
-        )
-    config = read_json(path)
     original = "model_type" not in config
     for key, wanted in (_FIXED_ORIGINAL_CONFIG if original else FIXED_CONFIG).items():
         if config.get(key, wanted) != wanted:

@@ -5,8 +5,10 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field, PositiveInt
 
-from lmprep.models.mamba.pretrained import CONFIG_KEYS, pretrained_sizes
+from lmprep.models.mamba.pretrained import sizes_in_config
+from lmprep.models.pretrained import Sizes
 from lmprep.models.settings import ModelSettings
+from lmprep.storage.records import added
 
 
 class MambaSettings(ModelSettings):
@@ -29,35 +31,26 @@ class MambaSettings(ModelSettings):
     scan: Literal["parallel", "loop"] = Field(
         "parallel", description="How each chunk of positions is scanned; affects speed only."
     )
+    init: Literal["scaled", "script"] = added(
+        "scaled", description="`script` starts the embedding at N(0, 1), and scales no output."
+    )
+    # Unlike other families' runs, these store the two keys even when they are unset.
     vocab_size: int | None = Field(
-        None, ge=1, description="Rows of the embedding, if more than the tokenizer needs."
+        None, ge=1, description="Token ids that the model has, if more than the tokenizer's."
     )
     pretrained: str | None = Field(
         None,
-        description="Hugging Face Mamba weights that a new run starts from: a folder, relative "
-        "to the recipe, or a Hub name. Sizes that are left out come from there.",
+        description="Weights that a new run starts from, relative to the recipe: an export, the "
+        "script's checkpoint, or a Hugging Face Mamba. Sizes that are left out come from there.",
     )
 
     @classmethod
-    def implied(cls, table: dict[str, Any], folder: Path) -> dict[str, Any]:
-        """A run's stored table has every size, so a resume never looks for the weights again."""
-        pretrained = table.get("pretrained")
-        if not isinstance(pretrained, str) or CONFIG_KEYS.keys() <= table.keys():
-            return {}
-        return pretrained_sizes(pretrained, folder)
+    def published_sizes(cls, config: dict[str, Any], path: Path) -> Sizes:
+        return sizes_in_config(config, path)
 
     @property
     def step_rank(self) -> int:
         return -(-self.width // 16) if self.dt_rank == "auto" else self.dt_rank
-
-    def faults(self, *, vocab_size: int, seq_len: int) -> list[str]:
-        if self.vocab_size is None or self.vocab_size >= vocab_size:
-            return []
-        fix = f"shard with the tokenizer of {self.pretrained}" if self.pretrained else "remove it"
-        return [
-            f"model.vocab_size: the model has {self.vocab_size:,} token ids, "
-            f"but the shards have {vocab_size:,}; {fix}"
-        ]
 
     def parameter_count(self, vocab_size: int) -> int:
         width, inner = self.width, self.expand * self.width
@@ -65,7 +58,7 @@ class MambaSettings(ModelSettings):
         block = 3 * width * inner + inner * (per_channel + 2) + width
         if self.bias:
             block += 2 * inner + width
-        return (self.vocab_size or vocab_size) * width + width + self.layers * block
+        return self.padded(vocab_size) * width + width + self.layers * block
 
     def vocabulary_weights(self, vocab_size: int) -> tuple[int, int]:
-        return 0, (self.vocab_size or vocab_size) * self.width
+        return 0, self.padded(vocab_size) * self.width

@@ -143,4 +143,4 @@ class Neon(LanguageModel):
 
 
 def build(settings: NeonSettings, *, vocab_size: int, seq_len: int, eod_id: int | None) -> Neon:
-    return Neon(settings, vocab_size, seq_len)
+    return Neon(settings, settings.padded(vocab_size), seq_len)

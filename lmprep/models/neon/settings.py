@@ -42,13 +42,16 @@ class NeonSettings(ModelSettings):
         return 1 + 2 * sum(steps_done >= round(at * total_steps) for at in self.growth)
 
     def faults(self, *, vocab_size: int, seq_len: int) -> list[str]:
-        return rotary_head_faults(self.width, self.heads)
+        faults = super().faults(vocab_size=vocab_size, seq_len=seq_len)
+        return faults + rotary_head_faults(self.width, self.heads)
 
     def parameter_count(self, vocab_size: int) -> int:
+        vocab_size = self.padded(vocab_size)
         width = self.width
         matrices = 5 * width**2 + 3 * width * self.ffn_width
         vectors = 5 * self.widest_kernel * width + 5 * width + 2 * width // self.heads
         return vocab_size * width + width + self.layers * (matrices + vectors)
 
     def vocabulary_weights(self, vocab_size: int) -> tuple[int, int]:
+        vocab_size = self.padded(vocab_size)
         return 0, vocab_size * self.width

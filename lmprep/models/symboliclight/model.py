@@ -103,7 +103,7 @@ class WindowedAttention(nn.Module):
 class SpikingBlock(nn.Module):
     def __init__(self, settings: SymbolicLightSettings) -> None:
         super().__init__()
-        width = settings.width
+        width, self.silent_gradient = settings.width, settings.silent_gradient
         self.decay_in = nn.Linear(width, width, bias=False)
         self.decay_logit = nn.Parameter(torch.full((settings.heads,), 3.0))
         self.attention = WindowedAttention(settings) if settings.attention else None
@@ -117,13 +117,16 @@ class SpikingBlock(nn.Module):
     def forward(
         self, spikes: Tensor, x: Tensor, positions: Tensor, memory: Memory | None
     ) -> tuple[Tensor, Tensor]:
+        active = spikes.detach().amax(-1) > 0
+        if not self.silent_gradient:
+            spikes = spikes * active[..., None]  # the same values, but no gradient where none fired
         z = split_heads(self.decay_in(spikes), len(self.decay_logit))
         average = decaying_average(z, self.decay_logit, (memory or {}).get("average"))
         if memory is not None:
             memory["average"] = average[:, :, -1:]
         mixed = merge_heads(average)
         if self.attention is not None:
-            attended = self.attention(x, spikes.detach().amax(-1) > 0, positions, memory)
+            attended = self.attention(x, active, positions, memory)
             mixed = mixed.lerp(attended, self.attention.gate.sigmoid().to(mixed.dtype))
         x = self.mix_norm(x + self.out(self.dropout(mixed)))
         x = self.ffn_norm(x + self.down(self.dropout(spike(self.up(x)))))
@@ -222,4 +225,4 @@ class SymbolicLight(LanguageModel):
 def build(
     settings: SymbolicLightSettings, *, vocab_size: int, seq_len: int, eod_id: int | None
 ) -> SymbolicLight:
-    return SymbolicLight(settings, vocab_size)
+    return SymbolicLight(settings, settings.padded(vocab_size))

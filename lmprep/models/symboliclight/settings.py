@@ -1,13 +1,17 @@
 """Settings of `symboliclight`: spiking activations, a decay path and windowed attention."""
 
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
 from lmprep.models.settings import ModelSettings, RecipeTables, rotary_head_faults
 
+# The 0.8B model has more ids than its tokenizer has pieces.
+PUBLISHED_PIECES, PUBLISHED_IDS = 55_296, 57_344
+
 
 class SymbolicLightSettings(ModelSettings):
+    MOST_SPARE_IDS: ClassVar[int] = PUBLISHED_IDS - PUBLISHED_PIECES
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {
         "tiny": {
             "width": 128,
@@ -49,6 +53,13 @@ class SymbolicLightSettings(ModelSettings):
     topk_sparsity: float = Field(
         0.89, ge=0, lt=1, description="Share of channels that the `topk` encoder leaves silent."
     )
+    silent_gradient: bool = Field(
+        False, description="Let the decay path pass a gradient to positions without a spike."
+    )
+
+    def for_new_run(self, vocab_size: int) -> Self:
+        published = self.preset == "0.8b" and PUBLISHED_PIECES <= vocab_size < PUBLISHED_IDS
+        return self.changed(vocab_size=PUBLISHED_IDS) if published and not self.vocab_size else self
 
     def training_defaults(
         self, optimizer_name: str | None, *, steps: int, batch_tokens: int
@@ -57,9 +68,11 @@ class SymbolicLightSettings(ModelSettings):
         return tables | {"guard": {"z_loss": 1e-4}}  # part of the published model's loss
 
     def faults(self, *, vocab_size: int, seq_len: int) -> list[str]:
-        return rotary_head_faults(self.width, self.heads)
+        faults = super().faults(vocab_size=vocab_size, seq_len=seq_len)
+        return faults + rotary_head_faults(self.width, self.heads)
 
     def parameter_count(self, vocab_size: int) -> int:
+        vocab_size = self.padded(vocab_size)
         width = self.width
         block = 2 * width**2 + 2 * width * self.ffn_width + 4 * width + self.heads
         if self.attention:
@@ -69,5 +82,6 @@ class SymbolicLightSettings(ModelSettings):
         return ends + self.layers * block
 
     def vocabulary_weights(self, vocab_size: int) -> tuple[int, int]:
+        vocab_size = self.padded(vocab_size)
         prior = self.width // 4 if self.prior == "dynamic" else 0
         return vocab_size * self.width, vocab_size * (self.width + prior)

@@ -42,10 +42,10 @@ class Trident(LanguageModel):
     def __init__(self, settings: TridentSettings, seq_len: int) -> None:
         super().__init__()
         self.settings, self.window = settings, seq_len // settings.tbptt_windows
-        width, code = settings.width, settings.code_width
-        self.embedding = nn.Embedding(SYMBOLS + 1, code)
+        width, code, symbols = settings.width, settings.code_width, settings.padded(SYMBOLS)
+        self.embedding = nn.Embedding(symbols + 1, code)
         self.fast_in = matrix(FAST_CONTEXT * code, width)
-        self.fast_head = matrix(width, SYMBOLS)
+        self.fast_head = matrix(width, symbols)
         self.patch_in = matrix(settings.max_patch_bytes * code, width)
         self.core = nn.ModuleList(CoreBlock(settings) for _ in range(settings.layers))
         self.refine = Mlp(settings)
@@ -54,7 +54,7 @@ class Trident(LanguageModel):
         self.offsets = nn.Embedding(settings.max_patch_bytes, width)
         self.decoder = nn.ModuleList(DecoderLayer(settings) for _ in range(settings.decoder_layers))
         self.norm = RMSNorm(width)
-        self.head = matrix(width, SYMBOLS)
+        self.head = matrix(width, symbols)
         nn.init.normal_(self.offsets.weight, std=0.02)
 
     def initial_state(self, rows: int, device: torch.device) -> list[Tensor]:

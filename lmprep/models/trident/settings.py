@@ -73,8 +73,12 @@ class TridentSettings(ModelSettings):
         1, ge=1, description="Windows that a row is cut into; gradients flow through them all."
     )
 
+    @property
+    def windows_per_row(self) -> int:
+        return self.tbptt_windows
+
     def faults(self, *, vocab_size: int, seq_len: int) -> list[str]:
-        faults = []
+        faults = super().faults(vocab_size=vocab_size, seq_len=seq_len)
         if vocab_size != SYMBOLS:
             faults.append(
                 f"model.family: trident reads bytes, but the shards have {vocab_size:,} token ids; "
@@ -109,9 +113,11 @@ class TridentSettings(ModelSettings):
         memory = 2 * width * heads * (self.key_width + self.value_width) + self.value_width
         block = width + memory + heads * (width + 1) + mlp
         decoder = width + 2 * width**2 + 2 * code * width + heads * self.ring + mlp
-        inputs = (SYMBOLS + 1) * code + (FAST_CONTEXT + patch) * code * width
-        outputs = 2 * SYMBOLS * width + width**2 + (patch + 2) * width
+        symbols = self.padded(SYMBOLS)
+        inputs = (symbols + 1) * code + (FAST_CONTEXT + patch) * code * width
+        outputs = 2 * symbols * width + width**2 + (patch + 2) * width
         return inputs + outputs + mlp + self.layers * block + self.decoder_layers * decoder
 
     def vocabulary_weights(self, vocab_size: int) -> tuple[int, int]:
-        return (SYMBOLS + 1) * self.code_width, 2 * SYMBOLS * self.width
+        symbols = self.padded(SYMBOLS)
+        return (symbols + 1) * self.code_width, 2 * symbols * self.width

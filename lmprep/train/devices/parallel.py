@@ -89,6 +89,7 @@ class Parallel:
             _compile(model, settings.compile_mode)
         if settings.activation_checkpointing:
             _recompute(model)
+        self._replays_graphs = settings.compile and settings.compile_mode == "reduce-overhead"
         self.forward: nn.Module = model
         if self.sharded:
             _shard(model, world)
@@ -115,9 +116,18 @@ class Parallel:
 
     def micro_batch(self, last: bool) -> AbstractContextManager[None]:
         """DDP shares gradients once a step. FSDP2 does so every time, so as to hold only shards."""
+        if self._replays_graphs:
+            self._keep_gradients_from_graphs()
         if isinstance(self.forward, DistributedDataParallel) and not last:
             return self.forward.no_sync()
         return nullcontext()
+
+    def _keep_gradients_from_graphs(self) -> None:
+        """A CUDA graph writes over its last outputs, and a first gradient may be one of those."""
+        for parameter in self.model.parameters():
+            if parameter.requires_grad and parameter.grad is None and not self.sharded:
+                parameter.grad = torch.zeros_like(parameter)
+        torch.compiler.cudagraph_mark_step_begin()
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

@@ -62,6 +62,7 @@ class Scorer:
     rows_at_once: int
     lane_windows: int = 1  # state is carried through this many rows
     shows_progress: bool = False
+    carries: bool = False  # state, from each of the model's windows to the next
 
     def scores(self, curriculum: Curriculum, texts: NamedTexts) -> HeldOutScores:
         counter, scores = ByteCounter(curriculum), {}
@@ -71,6 +72,10 @@ class Scorer:
                 nats = self._summed_loss(rows, advance)
             scores[name] = _counted(nats, rows, counter)
         return scores
+
+    def _apart(self, lanes: Tensor) -> Tensor:
+        """Each of the windows that the model sees in a row becomes a lane of its own."""
+        return lanes.reshape(-1, 1, lanes.shape[-1] // self.model.settings.windows_per_row)
 
     @torch.no_grad()
     def _summed_loss(self, rows: TextRows, advance: Callable[[int], object]) -> float:
@@ -83,7 +88,7 @@ class Scorer:
             # A rank that has run out still makes the call, since a sharded model waits for all.
             read = mine if len(mine) else slice(1)
             pair = inputs[read].to(world.device), targets[read].to(world.device)
-            loss = _lanes_loss(self.model, *pair)
+            loss = _lanes_loss(self.model, *(pair if self.carries else map(self._apart, pair)))
             if len(mine):
                 total += loss
             advance(int((targets[lanes] != IGNORE).sum()))
@@ -182,7 +187,9 @@ def evaluate(
             texts = [(Path(text).stem, outside_text(curriculum, Path(text), windows))]
         at_once = min(train.micro_batch_size or train.batch_size, MAX_ROWS_AT_ONCE)
         lane_windows = data.stream_windows if carry_state else 1
-        scorer = Scorer(model, world, at_once, lane_windows, shows_progress=True)
+        scorer = Scorer(
+            model, world, at_once, lane_windows, shows_progress=True, carries=carry_state
+        )
         dtype = DTYPES[choose_precision("auto", world.device)]
         with torch.autocast(world.device.type, dtype, enabled=dtype != torch.float32):
             scores = scorer.scores(curriculum, texts)

@@ -65,6 +65,7 @@ def _trackio(run_folder: Path, config: dict[str, Any]) -> tuple[Log, Close]:
     run = trackio.init(
         project=os.environ.get("TRACKIO_PROJECT", PROJECT),
         name=os.environ.get("TRACKIO_NAME") or _run_name(run_folder)[0],
+        space_id=os.environ.get("TRACKIO_SPACE_ID"),
         resume="allow",
         config=config,
     )

@@ -30,11 +30,12 @@ def choose_optimizer(parameters: int, memory_bytes: int, sharded: bool) -> str:
 
 
 def _rates(role: Role, settings: OptimizerSettings) -> dict[str, float]:
+    other_lr = settings.head_lr if settings.other_lr is None else settings.other_lr
     lr, decay = {
         "matrix": (settings.lr, settings.weight_decay),
         "embedding": (settings.embedding_lr, settings.embedding_weight_decay),
         "head": (settings.head_lr, settings.embedding_weight_decay),
-        "other": (settings.head_lr if settings.other_lr is None else settings.other_lr, 0.0),
+        "other": (other_lr, settings.other_weight_decay),
     }[role]
     lr = settings.lr if lr is None else lr
     decay = settings.weight_decay if decay is None else decay
@@ -69,7 +70,9 @@ class Optimizers:
         if self.name == "adafactor":
             self.parts.append(Adafactor(groups))
         elif self.name == "layerwise_sgd":
-            self.parts.append(LayerwiseSgd(groups, settings.momentum))
+            self.parts.append(
+                LayerwiseSgd(groups, settings.momentum, together=settings.normalise == "model")
+            )
         elif self.name == "adam8bit":
             self.parts.append(require("bitsandbytes", "8bit").optim.AdamW8bit(groups, **adam))
         else:

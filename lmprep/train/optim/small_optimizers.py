@@ -42,21 +42,31 @@ class Adafactor(torch.optim.Optimizer):
 
 
 class LayerwiseSgd(torch.optim.Optimizer):
-    """SGD in which each group's gradient is divided by a running sum of its size."""
+    """SGD in which the gradient is divided by a running sum of its size.
 
-    def __init__(self, groups: list[dict[str, Any]], momentum: float) -> None:
+    Each group has a size of its own, or all have one `together`.
+    """
+
+    def __init__(self, groups: list[dict[str, Any]], momentum: float, *, together: bool) -> None:
         super().__init__(groups, {})
-        self.momentum = momentum
+        self.momentum, self.together = momentum, together
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            if not (used := [p for p in group["params"] if p.grad is not None]):
+        for groups in [self.param_groups] if self.together else [[g] for g in self.param_groups]:
+            used = [(p, group) for group in groups for p in group["params"] if p.grad is not None]
+            if not used:
                 continue
-            gradients = [p.grad.add(p, alpha=group["weight_decay"]) for p in used]
-            size = torch.stack([gradient.square().mean() for gradient in gradients]).mean().sqrt()
-            state = self.state[group["params"][0]]  # one number for the whole group
+            squares = [_decayed(parameter, group).square().mean() for parameter, group in used]
+            state = self.state[groups[0]["params"][0]]  # one number for all of them
+            size = torch.stack(squares).mean().sqrt()
             state["size"] = self.momentum * state.get("size", 0.0) + size
-            rate = group["lr"] / state["size"].clamp(min=1e-8)
-            for parameter, gradient in zip(used, gradients, strict=True):
-                parameter.sub_(gradient.mul_(rate))
+            for parameter, group in used:
+                rate = group["lr"] / state["size"].clamp(min=1e-8)
+                parameter.sub_(_decayed(parameter, group).mul_(rate))
+
+
+def _decayed(parameter: Tensor, group: dict[str, Any]) -> Tensor:
+    """Made anew at each use, so that no second copy of all gradients is ever held."""
+    assert parameter.grad is not None
+    return parameter.grad.add(parameter, alpha=group["weight_decay"])

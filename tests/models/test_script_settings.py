@@ -1,0 +1,113 @@
+"""The keys with which a recipe does what one of the published scripts does."""
+
+import math
+import shutil
+import sys
+from pathlib import Path
+from unittest.mock import Mock
+
+import pytest
+import torch
+
+import lmprep
+from lmprep.curriculum.accounting.run_folder import StoredRun
+from lmprep.curriculum.planning.prepare import prepare
+from lmprep.curriculum.recipe.training_settings import GuardSettings, OptimizerSettings
+from lmprep.errors import LmprepError
+from lmprep.train.guard import Apply, Guard, Rollback
+from lmprep.train.monitor.trackers import Tracker
+from lmprep.train.optim.optimizers import Optimizers
+from tests.models.helpers import TOY, close, fresh_model, random_ids, toy_model
+from tests.train.helpers import losses, tiny_shards, train, write_recipe
+
+
+@pytest.fixture(scope="module")
+def shards(tmp_path_factory):
+    return tiny_shards(tmp_path_factory.mktemp("settings") / "shards")
+
+
+def guard(**keys):
+    return Guard(GuardSettings(**keys), vocab_size=257, scales_loss=False)
+
+
+def test_a_loss_above_the_limit_rolls_back_after_the_warm_up():
+    assert isinstance(guard(spike_loss=15).judge(15.1, 1), Rollback)
+    assert isinstance(guard(spike_loss=15).judge(14.9, 1), Apply)
+    assert isinstance(guard(spike_loss=15).judge(15.1, 1, warming_up=True), Apply)
+
+
+def test_a_run_can_stop_at_the_first_nan_or_high_loss(shards, tmp_path):
+    assert isinstance(guard(max_nonfinite_steps=0).judge(math.nan, 1), Rollback)
+    keys = {"guard": {"spike_loss": 1, "max_rollbacks": 0}, "schedule": {"warmup_steps": 2}}
+    with pytest.raises(LmprepError, match="giving up at step 3"):
+        train(write_recipe(tmp_path, shards, **keys), tmp_path / "run")
+
+
+def test_layerwise_sgd_steps_as_the_library_does():
+    model, ids = toy_model("gpt"), random_ids(2, 9)
+    keys = {"lr": 0.1, "weight_decay": 0.01, "other_weight_decay": 0.01, "momentum": 0.9}
+    settings = OptimizerSettings(name="layerwise_sgd", normalise="model", **keys)
+    optimizers, size = Optimizers(model, settings, None, "fp32"), 0
+    for _ in range(3):
+        model.zero_grad()
+        model(ids, ids).loss_sum.backward()
+        pulls = {p: p.grad + 0.01 * p.detach() for p in model.parameters()}
+        size = 0.9 * size + (sum(g.square().mean() for g in pulls.values()) / len(pulls)).sqrt()
+        expected = [p.detach() - 0.1 * g / size for p, g in pulls.items()]
+        optimizers.step(1.0)
+        close([p.detach() for p in model.parameters()], expected)
+
+
+def test_stored_runs_keep_their_gradient_and_their_normalisation(shards, tmp_path):
+    stored = shutil.copytree(Path(__file__).parents[1] / "stored/v2", tmp_path / "v2")
+    recipe, parent = stored / "symboliclight.toml", StoredRun(stored / "symboliclight-run")
+    assert prepare(recipe, parent=parent.curriculum, at_step=4).recipe.model.silent_gradient
+    assert not prepare(recipe).recipe.model.silent_gradient
+    recipe = write_recipe(tmp_path, shards, optimizer={"name": "layerwise_sgd"})
+    earlier = prepare(recipe, ["optimizer.normalise="])
+    assert "normalise" not in earlier.recipe.optimizer.plain()
+    assert prepare(recipe, parent=earlier, at_step=4).recipe.optimizer.normalise is None
+
+
+def test_a_head_rate_without_an_effect_is_refused(shards, tmp_path):
+    optimizer = {"name": "muon", "other_lr": 0.1}
+    recipe = write_recipe(tmp_path, shards, model={"family": "neon"}, optimizer=optimizer)
+    with pytest.raises(LmprepError, match=r"optimizer\.head_lr: it has no effect"):
+        prepare(recipe, ["optimizer.head_lr=0.2"])
+    for also in ("optimizer.other_lr=", "model.family=gpt"):
+        assert prepare(recipe, ["optimizer.head_lr=0.2", also]).recipe.optimizer.head_lr == 0.2
+
+
+def test_mamba_can_start_as_the_script_does():
+    model = fresh_model("mamba", init="script", width=128, layers=4)
+    assert model.embeddings.weight.std().item() == pytest.approx(1, rel=0.05)
+    largest = model.layers[0].mixer.out_proj.weight.abs().max().item()
+    assert largest == pytest.approx(256**-0.5, rel=0.01)
+
+
+def test_each_window_of_a_trident_row_is_scored_afresh(shards, tmp_path):
+    model = {"family": "trident", **TOY["trident"], "tbptt_windows": 4}
+    train(write_recipe(tmp_path, shards, model=model, train={"steps": 1}), tmp_path / "run")
+    (tmp_path / "outside.txt").write_text(text := "the cat sat on a warm mat today.")
+    net, ids = lmprep.load_model(tmp_path / "run")[0], torch.tensor([256, *text.encode()])
+    expected = net(ids[:-1].view(-1, 4), ids[1:].view(-1, 4)).loss_sum.item() / len(text)
+    scores = lmprep.evaluate(tmp_path / "run", text=tmp_path / "outside.txt")
+    assert scores["overall"]["loss"] == pytest.approx(expected, rel=1e-6)
+
+
+def test_reduce_overhead_leaves_the_updates_alone(shards, tmp_path, monkeypatch):
+    modes = set()
+    monkeypatch.setattr(torch, "compile", lambda call, **k: modes.add(k.get("mode")) or call)
+    recipe = write_recipe(tmp_path, shards, train={"steps": 3, "micro_batch_size": 2})
+    graphs = train(
+        recipe, tmp_path / "a", "train.compile=true", "train.compile_mode=reduce-overhead"
+    )
+    assert "reduce-overhead" in modes
+    assert losses(graphs) == pytest.approx(losses(train(recipe, tmp_path / "b")), rel=1e-5)
+
+
+def test_trackio_is_given_the_space(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "trackio", trackio := Mock())
+    monkeypatch.setenv("TRACKIO_SPACE_ID", "someone/dashboard")
+    Tracker("trackio", tmp_path, {})
+    assert trackio.init.call_args.kwargs["space_id"] == "someone/dashboard"
