@@ -5,11 +5,14 @@ import tomllib
 
 import pytest
 
+import lmprep
 from lmprep.curriculum.accounting.run_folder import StoredRun
+from lmprep.curriculum.planning.prepare import prepare
+from lmprep.curriculum.recipe.tables import value_text
 from lmprep.curriculum.starter.presets.base import Sizing
 from lmprep.curriculum.starter.presets.registry import PRESETS
 from tests.models.helpers import texts
-from tests.shards.helpers import make_shards
+from tests.shards.helpers import made_up_shards, make_shards
 
 TINY = "--set", "model.preset=tiny", "--set", "eval.windows=2"
 PUBLISHED = {
@@ -74,11 +77,54 @@ def test_a_source_outside_the_published_table_keeps_its_natural_share():
     assert mixed == {"math-web": 12, "code-text": 8, "mine": 20}
 
 
-def test_a_tiny_source_does_not_cost_trident_its_streams():
-    def length(**windows):
-        return PRESETS["trident"].tables(Sizing(windows, 8192, 8, 1000))["data"]["stream_windows"]
+def resolved(folder, preset, tokens=10**11):
+    shards = made_up_shards(folder / "made-up", {"math-web": tokens, "code-text": tokens})
+    lmprep.init_recipe(shards, folder / "r.toml", preset=preset)
+    return prepare(folder / "r.toml").recipe
 
-    assert [length(large=9000, small=small) for small in (900, 20, 1)] == [64, 16, 8]
+
+def test_symboliclight_warns_stops_and_rolls_back_as_its_script_does(tmp_path):
+    recipe = resolved(tmp_path, "symboliclight")
+    assert (recipe.data.warn_epochs, recipe.data.on_exhausted) == (0.8, "error")
+    assert (recipe.guard.spike_loss, recipe.train.steps) == (15, 225_360)
+    assert recipe.optimizer.lr * recipe.schedule.min_lr_ratio == pytest.approx(1e-5)
+    assert resolved(tmp_path / "less", "symboliclight", 10**6).data.on_exhausted == "error"
+
+
+def test_trident_has_32_independent_rows_of_2048(tmp_path):
+    recipe = resolved(tmp_path, "trident")
+    assert (recipe.data.packing, recipe.model.tbptt_windows) == ("windows", 1)
+    assert (recipe.train.batch_size, recipe.data.seq_len, recipe.eval.windows) == (32, 2048, 64)
+
+
+def test_chess_clips_at_a_fixed_norm_pads_its_ids_and_keeps_milestones(shards, command, tmp_path):
+    recipe = prepare(start(command, shards, tmp_path, "chess-mamba")).recipe
+    assert (recipe.guard.clip_norm, recipe.guard.clip_percentile) == (1, None)
+    assert (recipe.model.vocab_size, recipe.checkpoint.milestone_steps) == (264, 12_500)
+
+
+def test_another_optimizer_gets_the_librarys_values(shards, command, tmp_path):
+    path = start(command, shards, tmp_path, "low-memory")
+    adam, sgd = (
+        prepare(path, [f"optimizer.name={name}"]).recipe.optimizer
+        for name in ("adamw", "layerwise_sgd")
+    )
+    assert (adam.betas, sgd.momentum, sgd.normalise) == ((0.9, 0.999), 0.9, "model")
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_a_comment_gives_each_value_that_departs_and_a_key_restores_it(
+    preset, shards, command, tmp_path
+):
+    path = start(command, shards, tmp_path, preset)
+    recipe, text = prepare(path).recipe, path.read_text().replace("\n# ", " ")
+    for where, (value, reason) in PRESETS[preset].script.items():
+        table, key = where.split(".")
+        departs = getattr(getattr(recipe, table), key) != value
+        setting = f"no {key}" if value is None else f"{key} = {value_text(value)}"
+        assert (f"The script has {setting}. " in text) == departs
+        if departs and table not in ("data", "schedule") and "fits the data" not in reason:
+            assert getattr(getattr(prepare(path, {where: value}).recipe, table), key) == value
 
 
 @pytest.mark.parametrize(

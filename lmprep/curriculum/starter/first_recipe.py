@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypedDict
 
+from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.curriculum.order.packings.registry import PACKINGS
 from lmprep.curriculum.order.pinning import open_folders, pin_source
 from lmprep.curriculum.order.plan import Pin
@@ -75,6 +76,8 @@ def init_recipe(
     chosen = PRESETS[preset] if preset else _by_size(folders, max_tokens)
     if pretrained and published:
         chosen = _around(published, name_in_recipe(pretrained, path), chosen)
+    if chosen.takes_samples and all(_holds_samples(each, chosen.seq_len) for each in folders):
+        chosen = replace(chosen, packing="documents")
     table = _fitted(chosen, folders, max_tokens)
     if not preset:  # it keeps its meaning when the user changes the batch size
         steps = table["train"].pop("steps")
@@ -85,12 +88,12 @@ def init_recipe(
 
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        curriculum = prepare_table(table, path)
+        table, curriculum = _planned(table, chosen, path)
     except RecipeError as error:
         choice = pretrained or f"the preset {preset or 'by size'}"
         lines = [f"{choice} does not suit these shards:", *error.faults]
         raise LmprepError("\n  ".join(lines)) from None
-    content = recipe_text(table, curriculum, chosen.summary).encode()
+    content = recipe_text(table, curriculum, chosen).encode()
     if force or not path.exists():
         write_atomic(path, content)
     elif path.read_bytes() != content:
@@ -108,6 +111,24 @@ def init_recipe(
         "batch_size": recipe.train.batch_size,
         "steps": plan.steps,
     }
+
+
+def _planned(table: Table, preset: Preset, path: Path) -> tuple[Table, Curriculum]:
+    try:
+        return table, prepare_table(table, path)
+    except RecipeError:
+        if not preset.if_refused:
+            raise
+    table = merged(table, preset.if_refused)
+    return table, prepare_table(table, path)
+
+
+def _holds_samples(shards: Shards, seq_len: int) -> bool:
+    """Imported documents, unless they are so long that rows would keep less than half of them."""
+    sequences = map(shards.sequence, shards.sources)
+    return shards.manifest.format == "imported" and all(
+        each.tokens <= 2 * (seq_len + 1) * (each.documents or 0) for each in sequences
+    )
 
 
 def _by_size(folders: list[Shards], max_tokens: int | None) -> Preset:
@@ -186,7 +207,6 @@ def _fitted(preset: Preset, folders: list[Shards], max_tokens: int | None) -> Ta
         shards="",
         seq_len=preset.seq_len,
         packing=preset.packing,
-        stream_windows=1,  # the preset chooses it, once the sizes are known
         min_tokens=preset.tables(limits).get("data", {}).get("min_tokens", 2),
         val_tail=0.01,
     )
@@ -208,7 +228,8 @@ def _fitted(preset: Preset, folders: list[Shards], max_tokens: int | None) -> Ta
         "model": dict(preset.model),
         "train": {"steps": steps, "batch_size": sizing.batch_size},
     }
-    return merged(table, preset.tables(replace(sizing, steps=steps)))
+    sizing = replace(sizing, steps=steps, vocab_size=folders[0].vocab_size, packing=preset.packing)
+    return merged(table, preset.tables(sizing))
 
 
 def _pins(folders: list[Shards], data: DataSettings, seq_len: int) -> list[Pin]:

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.curriculum.recipe.tables import Table, key_text, value_text
+from lmprep.curriculum.starter.presets.base import Preset, Script
 from lmprep.units import format_count
 
 # Keys that are offered as comments when the recipe leaves them out.
@@ -26,13 +27,14 @@ _EXAMPLES = {"max_epochs": 1, "max_oversample": 5, "micro_batch_size": 4, "spike
 _MOST_SOURCES = 20
 
 
-def recipe_text(table: Table, curriculum: Curriculum, summary: str) -> str:
+def recipe_text(table: Table, curriculum: Curriculum, preset: Preset) -> str:
     """`table` as a file. `curriculum` is what it resolves to."""
     recipe = curriculum.recipe
-    lines = [*_comment(summary), "#", *_overview(curriculum), ""]
+    lines = [*_comment(preset.summary), "#", *_overview(curriculum), ""]
     lines += _entry(recipe, "seed", table["seed"])
     for name in _OFFERED:
         lines += ["", f"[{name}]", *_entries(getattr(recipe, name), name, table.get(name, {}))]
+        lines += _departures(getattr(recipe, name), name, preset.script)
         if name == "data":
             lines += _phases(table.get("phase", []), curriculum)
     return "\n".join(lines) + "\n"
@@ -66,6 +68,14 @@ def _entries(settings: BaseModel, name: str, given: Table) -> Iterator[str]:
         if key not in given and key in type(settings).model_fields:
             shown = _EXAMPLES[key] if (value := getattr(settings, key)) is None else value
             yield from _entry(settings, key, shown, active=False)
+
+
+def _departures(settings: BaseModel, name: str, script: Script) -> Iterator[str]:
+    for where, (value, reason) in script.items():
+        table, _, key = where.partition(".")
+        if table == name and getattr(settings, key) != value:
+            setting = f"no {key}" if value is None else f"{key} = {value_text(value)}"
+            yield from _comment(f"The script has {setting}. {reason}")
 
 
 def _phases(phases: list[Table], curriculum: Curriculum) -> Iterator[str]:

@@ -3,10 +3,19 @@
 from dataclasses import replace
 
 from lmprep.curriculum.recipe.tables import Table
-from lmprep.curriculum.starter.presets.base import Preset, Sizing, warmup
+from lmprep.curriculum.starter.presets.base import (
+    DECAYS_ALL,
+    Preset,
+    ScriptValue,
+    Sizing,
+    script_sizes,
+    warmup,
+)
 
 MICRO_BATCH = 12
-ENOUGH_STEPS = 2000  # percentile clipping starts only after 100
+ENOUGH_STEPS = 2000  # the anneal's percentile clipping starts only after 100
+MILESTONE_STEPS = 150_000 // MICRO_BATCH  # the script counts one micro-batch of games a step
+IDS_MULTIPLE = 8
 
 
 def _whole_run(sizing: Sizing) -> tuple[int, int]:
@@ -22,6 +31,7 @@ def _stable(sizing: Sizing) -> Table:
     return {
         "seed": 1337,
         "data": {"min_tokens": 8, "crop": {"start": 2, "end": 1, "random": 1}},
+        "model": {"vocab_size": -(-sizing.vocab_size // IDS_MULTIPLE) * IDS_MULTIPLE},
         "train": {
             "steps": steps,
             "batch_size": batch_size,
@@ -29,9 +39,10 @@ def _stable(sizing: Sizing) -> Table:
         },
         "optimizer": {"name": "adamw", "lr": 6e-4, "weight_decay": 0.1, "betas": [0.9, 0.95]},
         "schedule": {"name": "constant", "warmup_steps": warmup(2000, steps)},
-        "guard": {"clip_norm": 1.0, "clip_percentile": 10},
-        "checkpoint": {"every_steps": 2000},
-        "eval": {"every_steps": 2000},
+        "guard": {"clip_norm": 1.0},
+        "checkpoint": {"every_steps": 2000, "milestone_steps": MILESTONE_STEPS},
+        "eval": {"every_steps": 2000, "windows": 5 * MICRO_BATCH},
+        "log": {"every_steps": 1},
     }
 
 
@@ -40,13 +51,13 @@ def _anneal(sizing: Sizing) -> Table:
     tables["train"]["steps"] = _whole_run(sizing)[1]
     tables["optimizer"] |= {"weight_decay": 0.01, "betas": [0.9, 0.926], "inherit_state": False}
     tables["schedule"] |= {"name": "linear", "min_lr_ratio": 0.1}
-    tables["guard"]["clip_percentile"] = 6.3333
+    tables["guard"] = {"clip_norm": 999.9, "clip_percentile": 6.3333}
     return tables
 
 
 CHESS_MAMBA = Preset(
     summary=(
-        "Mamba on one document a row, at a constant rate, with percentile clipping. "
+        "Mamba on one document a row, at a constant rate. "
         "An eighth of the data is left for the preset chess-mamba-anneal."
     ),
     model={"family": "mamba", "preset": "70m"},
@@ -55,6 +66,11 @@ CHESS_MAMBA = Preset(
     batch_size=480,
     steps=685_715,  # 600,000 and the anneal
     tables=_stable,
+    script={
+        **script_sizes(seq_len=1024, batch_size=480, steps=600_000, warmup_steps=2000),
+        **DECAYS_ALL,
+        "model.init": ScriptValue("script", "With it, the first loss is in the hundreds."),
+    },
 )
 
 CHESS_MAMBA_ANNEAL = replace(
@@ -65,4 +81,7 @@ CHESS_MAMBA_ANNEAL = replace(
         "train.steps to s + s / 7."
     ),
     tables=_anneal,
+    script=CHESS_MAMBA.script
+    | script_sizes(seq_len=1024, batch_size=480, steps=CHESS_MAMBA.steps, warmup_steps=2000)
+    | {key: value._replace(value=0.01) for key, value in DECAYS_ALL.items()},
 )

@@ -1,9 +1,15 @@
 """The ready recipes of `lmprep init --preset`, each the set-up of a published training script."""
 
-import math
-
 from lmprep.curriculum.recipe.tables import Table
-from lmprep.curriculum.starter.presets.base import Preset, Sizing, warmup
+from lmprep.curriculum.starter.presets.base import (
+    DECAYS_ALL,
+    NO_HELD_OUT,
+    Preset,
+    ScriptValue,
+    Sizing,
+    script_sizes,
+    warmup,
+)
 from lmprep.curriculum.starter.presets.chess_mamba import CHESS_MAMBA, CHESS_MAMBA_ANNEAL
 from lmprep.curriculum.starter.presets.symboliclight import SYMBOLICLIGHT
 
@@ -18,50 +24,39 @@ def _neon(sizing: Sizing) -> Table:
             "embedding_lr": 3e-4,
             "other_lr": 3e-4,
             "embedding_weight_decay": 0.1,
-            "betas": [0.9, 0.95],  # at 0.999, a new tap's first updates are 6 times the rate
+            "betas": [0.9, 0.95],
         },
         "schedule": {"name": "linear", "warmup_steps": 0, "min_lr_ratio": 0.0},
-        "guard": {"clip_norm": 1.0},
+        "guard": {"clip_norm": 1.0, "max_nonfinite_steps": 0, "max_rollbacks": 0},
         "checkpoint": {"every_steps": 500},
     }
 
 
 def _low_memory(sizing: Sizing) -> Table:
     return {
-        "train": {"micro_batch_size": 1, "activation_checkpointing": True},
-        "optimizer": {"name": "adafactor", "lr": 3e-4, "weight_decay": 0.01},
+        "data": {"crop": "start"} if sizing.packing == "documents" else {},
+        "optimizer": {
+            "name": "adafactor",
+            "lr": 3e-4,
+            "weight_decay": 0.01,
+            "other_weight_decay": 0.01,
+            "defaults": "torch",
+        },
         "schedule": {"name": "constant", "warmup_steps": 0},
         "guard": {"clip_norm": 1.0},
     }
 
 
-def _stream_windows(sizing: Sizing) -> int:
-    """The longest stream that fits often into the run, and whose remainders waste little.
-
-    It shortens to 8 windows to keep a small source in. Below that, the state would matter little.
-    """
-    counts = sizing.windows.values()
-    for length in (64, 32, 16, 8, 4, 2):
-        fits = 8 * length <= sizing.steps and length <= max(min(counts), 8)
-        if fits and 10 * sum(count % length for count in counts) <= sum(counts):
-            return length
-    return 1
-
-
 def _trident(sizing: Sizing) -> Table:
-    length = _stream_windows(sizing)
-    streams = sum(count // length for count in sizing.windows.values())
-    steps = min(sizing.steps // length, streams // sizing.batch_size) * length
+    steps = sizing.steps
     return {
         "seed": 0,
-        "data": {"stream_windows": length},
-        "model": {"tbptt_windows": math.gcd(4, sizing.seq_len)},
-        "train": {"steps": steps, "activation_checkpointing": True},
+        "train": {"micro_batch_size": min(8, sizing.batch_size), "activation_checkpointing": True},
         "optimizer": {"name": "adamw", "lr": 6e-4, "weight_decay": 0.1, "betas": [0.9, 0.95]},
         "schedule": {"name": "cosine", "warmup_steps": warmup(500, steps), "min_lr_ratio": 0.1},
         "guard": {"clip_norm": 1.0},
         "checkpoint": {"every_steps": 1000},
-        "eval": {"every_steps": 500, "windows": 16},
+        "eval": {"every_steps": 500, "windows": 64},
         "log": {"every_steps": 20},
     }
 
@@ -78,26 +73,41 @@ PRESETS = {
         batch_size=32,
         steps=30_000,
         tables=_neon,
+        script={
+            **script_sizes(seq_len=256, batch_size=32, steps=30_000),
+            **DECAYS_ALL,
+            "data.val_tail": ScriptValue(0.01, "Here that would hold no window."),
+            "train.compile": ScriptValue(True, "It needs a compiler, and pays off on a GPU."),
+            "train.precision": ScriptValue("fp16", "Here it is bf16 where the device has that."),
+            "optimizer.betas": ScriptValue(
+                (0.9, 0.999), "With those, a new tap's first updates are 6 times the rate."
+            ),
+        },
     ),
     "low-memory": Preset(
-        summary="A 124M GPT in little memory: Adafactor, one row at a time, blocks recomputed.",
+        summary="A 124M GPT with Adafactor, set up as the library for .pt shards trains a model.",
         model={"family": "gpt", "preset": "124m"},
         packing="windows",
         seq_len=2048,
         batch_size=4,
         steps=300_000,
         tables=_low_memory,
+        script={
+            **NO_HELD_OUT,
+            "data.seq_len": ScriptValue(2048, "Here it fits the data."),
+            "train.batch_size": ScriptValue(4, "Here it fits the data."),
+            "data.packing": ScriptValue("documents", "These shards hold no samples of that size."),
+        },
+        takes_samples=True,
     ),
     "trident": Preset(
-        summary=(
-            "Trident on bytes. Each row follows one stream of text and carries its state from "
-            "step to step; gradients flow through the model.tbptt_windows windows of a row."
-        ),
+        summary="Trident on bytes, in independent windows.",
         model={"family": "trident", "preset": "scout"},
-        packing="streams",
-        seq_len=4 * 2048,
-        batch_size=8,
+        packing="windows",
+        seq_len=2048,
+        batch_size=32,
         steps=20_000,
         tables=_trident,
+        script=script_sizes(seq_len=2048, batch_size=32, steps=20_000, warmup_steps=500),
     ),
 }

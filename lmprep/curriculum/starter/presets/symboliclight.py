@@ -3,10 +3,19 @@
 import re
 
 from lmprep.curriculum.recipe.tables import Table
-from lmprep.curriculum.starter.presets.base import Preset, Sizing, warmup
+from lmprep.curriculum.starter.presets.base import (
+    NO_HELD_OUT,
+    Preset,
+    ScriptValue,
+    Sizing,
+    script_sizes,
+    warmup,
+)
+from lmprep.models.symboliclight.settings import PUBLISHED_IDS
 
 PHASES = (("foundation", 0.2), ("transition", 0.65), ("specialisation", 1.0))
 MAX_OVERSAMPLE = 5
+STEPS = 3 * 10**9 // (26 * 512)
 
 # Percent of each phase.
 WEIGHTS = {
@@ -44,7 +53,7 @@ def _mixtures(windows: dict[str, int]) -> list[dict[str, float]]:
 
 
 def _steps(sizing: Sizing, mixtures: list[dict[str, float]]) -> int:
-    """End before a source runs out, which would bend the last phases away from their weights."""
+    """End before a source runs out, with a margin for the rounding of each phase."""
     demand, start = dict.fromkeys(sizing.windows, 0.0), 0.0
     for (_, until), weights in zip(PHASES, mixtures, strict=True):
         for source, weight in weights.items():
@@ -53,7 +62,7 @@ def _steps(sizing: Sizing, mixtures: list[dict[str, float]]) -> int:
     rows = min(count / demand[source] for source, count in sizing.windows.items())
     # A scarce source is held to MAX_OVERSAMPLE times its share, so it lasts at least this long.
     rows = max(rows, sum(sizing.windows.values()) / MAX_OVERSAMPLE)
-    return min(sizing.steps, max(20, int(rows / sizing.batch_size)))
+    return min(sizing.steps, max(20, int(rows / sizing.batch_size) - len(PHASES)))
 
 
 def _tables(sizing: Sizing) -> Table:
@@ -66,7 +75,7 @@ def _tables(sizing: Sizing) -> Table:
     del phases[-1]["until"]
     return {
         "seed": 42,
-        "data": {"max_oversample": MAX_OVERSAMPLE, "on_exhausted": "rebalance"},
+        "data": {"max_oversample": MAX_OVERSAMPLE, "on_exhausted": "error", "warn_epochs": 0.8},
         "phase": phases,
         "train": {
             "steps": steps,
@@ -74,8 +83,8 @@ def _tables(sizing: Sizing) -> Table:
             "activation_checkpointing": True,
         },
         "optimizer": {"name": "adamw", "lr": 3e-4, "weight_decay": 0.1, "betas": [0.9, 0.95]},
-        "schedule": {"name": "cosine", "warmup_steps": warmup(2000, steps), "min_lr_ratio": 0.0333},
-        "guard": {"clip_norm": 1.0, "z_loss": 1e-4, "spike_factor": 2.0},
+        "schedule": {"name": "cosine", "warmup_steps": warmup(2000, steps), "min_lr_ratio": 1 / 30},
+        "guard": {"clip_norm": 1.0, "z_loss": 1e-4, "spike_loss": 15.0, "spike_factor": 2.0},
         "checkpoint": {"every_steps": 2000, "keep": 3},
     }
 
@@ -90,6 +99,15 @@ SYMBOLICLIGHT = Preset(
     packing="windows",
     seq_len=512,
     batch_size=26,
-    steps=3 * 10**9 // (26 * 512),
+    steps=STEPS,
     tables=_tables,
+    script={
+        **script_sizes(seq_len=512, batch_size=26, steps=STEPS, warmup_steps=2000),
+        **NO_HELD_OUT,
+        "data.on_exhausted": ScriptValue("error", "Here a source is too small for its weight."),
+        "model.vocab_size": ScriptValue(PUBLISHED_IDS, "That suits its own tokenizer."),
+        "guard.spike_factor": ScriptValue(None, "A loss can diverge and yet stay below 15."),
+        "guard.skip_steps": ScriptValue(1, "Here the steps before a spike are passed over too."),
+    },
+    if_refused={"data": {"on_exhausted": "rebalance"}},
 )
