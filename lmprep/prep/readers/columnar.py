@@ -220,3 +220,11 @@ def read(section: FileSection, settings: ReadSettings) -> Iterator[RawBatch]:
                 for name, field in settings.read_fields.items()
             }
             yield RawBatch(row, _texts(row, batch, fields), batch.nbytes, columns)
+
+
+def whole_records(section: FileSection) -> Iterator[tuple[str, Any]]:
+    batches = _parquet_batches if section.file.format == "parquet" else _arrow_batches
+    with _opened(section) as file:
+        for first, batch in batches(section, file, ReadSettings()):
+            for row, record in enumerate(_python_records(batch), first):
+                yield f"row {row}", record

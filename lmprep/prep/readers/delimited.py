@@ -203,6 +203,11 @@ def _is_record(row: list[str], header: _Header) -> bool:
     return [row[0].lstrip("\ufeff"), *row[1:]] != header.cells
 
 
+def _misfit(row: list[str], header: _Header) -> Fault:
+    detail = f"{len(row)} fields, but the header has {header.width}"
+    return Fault("malformed", f"{detail}; quote cells that hold {header.delimiter!r} or a line end")
+
+
 def _record_batches(
     rows: Iterator[tuple[int, list[str] | Fault]], header: _Header, shown: str
 ) -> Iterator[tuple[list[list[str] | Fault], int]]:
@@ -216,9 +221,7 @@ def _record_batches(
             if (blanks := blanks + 1) > decoding.MAX_BLANK_LINES:
                 raise decoding.too_blank(shown)
         elif len(row) < width or any(row[width:]):
-            detail = f"{len(row)} fields, but the header has {width}"
-            hint = f"; quote cells that hold {header.delimiter!r} or a line end"
-            batch.append(Fault("malformed", detail + hint, f"line {line}"))
+            batch.append(_misfit(row, header).at(f"line {line}"))
         else:
             batch.append(row)
             size, blanks = size + sum(map(len, row)), 0
@@ -256,3 +259,19 @@ def read(section: FileSection, settings: ReadSettings) -> Iterator[RawBatch]:
         }
         yield RawBatch(first_row, texts, size, columns)
         first_row += len(rows)
+
+
+def whole_records(section: FileSection) -> Iterator[tuple[str, Any]]:
+    settings = ReadSettings()
+    head, lines = _open(section, settings)
+    if (header := _find_header(head, section, [])) is None:
+        return
+    quoted = header.delimiter != "\t" or _is_quoted(_open(section, settings)[1], header)
+    names = header.names[: header.width]
+    for line, row in _rows(section, lines, header, quoted=quoted):
+        if isinstance(row, Fault):
+            yield f"line {line}", row
+        elif _is_record(row, header):
+            fits = len(row) >= len(names) and not any(row[len(names) :])
+            record = dict(zip(names, row, strict=False))
+            yield f"line {line}", record if fits else _misfit(row, header)

@@ -171,3 +171,8 @@ def read(section: FileSection, settings: ReadSettings) -> Iterator[RawBatch]:
             ]
         yield RawBatch(row, values, size, columns)
         row += len(values)
+
+
+def whole_records(section: FileSection) -> Iterator[tuple[str, Any]]:
+    for values, lines, _ in _parse(section, ReadSettings(), []):
+        yield from zip((f"line {line}" for line in lines), values, strict=True)

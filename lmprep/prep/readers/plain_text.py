@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from itertools import chain
+from typing import Any
 
 from lmprep.errors import LmprepError
 from lmprep.prep.corpus import ReadSettings
@@ -119,3 +120,12 @@ def _read_separated(
             texts.append(last)
         yield RawBatch(row, texts, start)
         row += len(texts)
+
+
+def whole_records(section: FileSection) -> Iterator[tuple[str, Any]]:
+    """A record a line, and None for a blank one, which keeps its row."""
+    for batch in read(section, ReadSettings(text_mode="line")):
+        for line, value in enumerate(batch.values, batch.first_row + 1):
+            if isinstance(value, bytes | str):
+                value = {"text": value} if value.strip() else None
+            yield f"line {line}", value
