@@ -145,7 +145,7 @@ class Cleaner:
     def _clean(self, bundle: _Bundle) -> pa.RecordBatch:
         sections, rows = _origins(bundle)
         texts, faults, repaired = _to_strings(bundle)
-        if self._settings.strip:
+        if self._settings.strip and not self._settings.chat:  # its reader strips each turn
             texts = pc.utf8_trim_whitespace(texts)
         lengths = text_sizes(texts)
         if lengths.max() > decoding.MAX_DOCUMENT_BYTES:

@@ -39,6 +39,7 @@ def ingest(
     out: StrPath,
     *,
     text_field: options.BySource = (),
+    chat: options.BySource = (),
     keep_field: options.BySource = (),
     where: str | Sequence[str] = (),
     records: options.BySource = (),
@@ -90,11 +91,15 @@ def ingest(
     _pass_on(found, Asked(format, tuple(options.as_list(ignore)), assumed_text=assumed_text))
     record_paths = options.by_source("--records", options.as_list(records), found.files)
     fields = options.text_fields_by_source(options.as_list(text_field), found.files)
+    chats = options.chat_fields_by_source(
+        options.as_list(chat), options.as_list(text_field), found.files
+    )
     kept = options.kept_fields_by_source(options.as_list(keep_field), found.files)
     encodings = options.by_source("--encoding", options.as_list(encoding), found.files)
     settings = {
         name: ReadSettings(
-            text_fields=fields[name],
+            text_fields=[chats[name]] if name in chats else fields[name],
+            chat=chats.get(name),
             records=record_paths[name][-1] if record_paths[name] else None,
             text_mode=text_mode,
             separator=separator,

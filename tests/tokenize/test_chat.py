@@ -14,6 +14,7 @@ from lmprep.errors import LmprepError
 from lmprep.tokenize.chat.encoder import ChatEncoder
 from lmprep.tokenize.loading import load_tokenizer
 from lmprep.tokenize.to_huggingface import save_for_transformers
+from tests.chats import chat
 from tests.tokenize.helpers import write_byte_level, write_json_tokenizer
 
 LOOP = "{%% for m in messages %%}%s{%% endfor %%}{%% if add_generation_prompt %%}%s{%% endif %%}"
@@ -109,10 +110,6 @@ def plain_mask(theirs, messages, header, written):
         inside.update(range(start, position := start + len(reply)))
     offsets = theirs.backend_tokenizer.encode(text, add_special_tokens=False).offsets
     return [not inside.isdisjoint(range(*offset)) for offset in offsets]
-
-
-def chat(question, reply):
-    return [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
 
 
 @pytest.mark.parametrize("write", [write_byte_level, write_metaspace])

@@ -73,6 +73,27 @@ def text_fields_by_source(
     return fields
 
 
+def chat_fields_by_source(
+    values: Sequence[str], text_values: Sequence[str], sources: Collection[str]
+) -> Mapping[str, str]:
+    """For the sources of conversations. A flag that names a source outranks one for all."""
+    chats = {}
+    named_chat, named_text = (
+        {value.rpartition("=")[0] for value in each} for each in (values, text_values)
+    )
+    if both := named_chat & named_text:
+        raise LmprepError(
+            f"--chat and --text-field are both given for {min(both) or 'every source'}; "
+            "give each its own sources, as in --chat SOURCE=FIELD"
+        )
+    for source, fields in by_source("--chat", values, sources).items():
+        if fields and source not in named_text:
+            if len(set(fields)) > 1 or "," in fields[0] or not fields[0].strip():
+                raise LmprepError(f"--chat takes one field for {source!r}, such as messages")
+            chats[source] = fields[0].strip()
+    return chats
+
+
 def check_column_name(flag: str, name: str, example: str) -> None:
     reserved = (*OWN_COLUMNS, TURNS_COLUMN, "repaired")
     if not name or name in reserved:

@@ -5,11 +5,20 @@ from typing import Any
 
 import pyarrow as pa
 
-from lmprep.prep.conversations import ROLES, TURNS_COLUMN, TURNS_TYPE, Conversation, Message, joined
+from lmprep.prep.conversations import (
+    ROLES,
+    TURNS_COLUMN,
+    TURNS_TYPE,
+    Conversation,
+    Message,
+    joined,
+    split_turns,
+)
 from lmprep.prep.corpus import ReadSettings
 from lmprep.prep.readers.base import RawBatch
 from lmprep.prep.readers.fields import Fault, TextFields, Value, describe, value_at
 
+USUAL_FIELDS = ("messages", "conversations", "conversation")
 _ROLE_NAMES = {role: role for role in ROLES} | {
     "human": "user",
     "gpt": "assistant",
@@ -33,7 +42,7 @@ def record_fields(settings: ReadSettings) -> TextFields:
     return (ChatField if settings.chat else TextFields)(settings.text_fields)
 
 
-def with_turns(batch: RawBatch) -> RawBatch:
+def with_turns(batch: RawBatch, strip: bool) -> RawBatch:
     """Each conversation as its text, and a column of turns. Readers leave a string as it is."""
     values = batch.values.to_pylist() if isinstance(batch.values, pa.Array) else batch.values
     texts: list[Value] = []
@@ -42,10 +51,17 @@ def with_turns(batch: RawBatch) -> RawBatch:
         if isinstance(value, str | bytes):
             value = _conversation(value)
             value = value.at(f"row {row}") if isinstance(value, Fault) else value
+        if strip and isinstance(value, Conversation):
+            value = _stripped(value)
         texts.append(value.text if isinstance(value, Conversation) else value)
         turns.append(value.turns if isinstance(value, Conversation) else None)
     columns = {**batch.columns, TURNS_COLUMN: pa.array(turns, TURNS_TYPE)}
     return batch._replace(values=texts, columns=columns)
+
+
+def _stripped(conversation: Conversation) -> Conversation:
+    turns = split_turns(*conversation)
+    return joined([Message(role=turn["role"], content=turn["content"].strip()) for turn in turns])
 
 
 def _conversation(value: Any) -> Conversation | Fault | None:

@@ -8,7 +8,7 @@ from lmprep.prep.corpus import Format, ReadSettings
 from lmprep.prep.file_names import ARCHIVES
 from lmprep.prep.readers import columnar, decoding, delimited, json_records, plain_text, wet
 from lmprep.prep.readers.base import FileSection, InputFile, RawBatch
-from lmprep.prep.readers.chat import with_turns
+from lmprep.prep.readers.chat import USUAL_FIELDS, with_turns
 from lmprep.prep.readers.fields import detect_fields, quoted_names
 from lmprep.storage.streams import BLOCK_BYTES, Location, compression_of, read_blocks
 
@@ -31,7 +31,7 @@ def read_records(section: FileSection, settings: ReadSettings) -> Iterator[RawBa
             f"that has conversations, as in --chat SOURCE={settings.chat}, or --ignore this file"
         )
     batches = _READERS[section.file.format].read(section, settings)
-    return map(with_turns, batches) if settings.chat else batches
+    return (with_turns(batch, settings.strip) for batch in batches) if settings.chat else batches
 
 
 def field_names(file: InputFile, settings: ReadSettings) -> list[str] | None:
@@ -53,7 +53,9 @@ def choose_text_fields(files: Iterable[InputFile], settings: ReadSettings) -> li
         if fields := settings.text_fields or detect_fields(names):
             return fields
         hint = "Name it with --text-field (several: a,b; nested: a.b; for one source: SOURCE=a)"
-        if "tokenized" in names or "input_ids" in names:
+        if turns := next((name for name in names if name in USUAL_FIELDS), None):
+            hint += f". For conversations, pass --chat {turns}"
+        elif "tokenized" in names or "input_ids" in names:
             hint += ". Token ids go through `lmprep import`"
         elif file.format in ("csv", "tsv"):
             hint += ". If it has no header row, add one"

@@ -35,6 +35,12 @@ def _unescape(context: click.Context, parameter: click.Parameter, text: str | No
     help="The field with the text; a,b joins two, a.b is nested.  [default: detected]",
 )
 @click.option(
+    "--chat",
+    multiple=True,
+    metavar="[SOURCE=]FIELD",
+    help="The field with a conversation: a list of role/content or from/value turns.",
+)
+@click.option(
     "--keep-field",
     multiple=True,
     metavar="[SOURCE=]FIELD[:NAME]",
