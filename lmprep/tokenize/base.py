@@ -110,8 +110,11 @@ class Tokenizer(ABC):
         """The name of the token that ends a document."""
 
     @abstractmethod
+    def spellings(self) -> list[bytes]:
+        """The UTF-8 that each id stands for inside a text; none for special tokens."""
+
     def token_bytes(self) -> np.ndarray:
-        """The UTF-8 bytes of text that each id stands for; 0 for special tokens."""
+        return np.array([len(spelling) for spelling in self.spellings()], np.int64)
 
     @abstractmethod
     def special_tokens(self) -> dict[str, SpecialToken]:
@@ -177,8 +180,8 @@ class ByteTokenizer(Tokenizer):
     def separator(self) -> str:
         return "<|endoftext|>"
 
-    def token_bytes(self) -> np.ndarray:
-        return (np.arange(257) < 256).astype(np.int64)
+    def spellings(self) -> list[bytes]:
+        return [*(bytes([value]) for value in range(256)), b""]
 
     def special_tokens(self) -> dict[str, SpecialToken]:
         return {self.separator(): SpecialToken(256)}

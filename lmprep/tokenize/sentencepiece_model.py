@@ -100,10 +100,10 @@ class SentencePieceTokenizer(LibraryTokenizer):
             if piece.type in (piece.CONTROL, piece.UNKNOWN)
         }
 
-    def token_bytes(self) -> np.ndarray:
-        def size(piece: Any) -> int:
+    def spellings(self) -> list[bytes]:
+        def spelling(piece: Any) -> bytes:
             if piece.type in (piece.NORMAL, piece.USER_DEFINED):
-                return len(piece.piece.replace(SPACE_MARK, " ").encode())
-            return int(piece.type == piece.BYTE)
+                return str(piece.piece).replace(SPACE_MARK, " ").encode()
+            return bytes.fromhex(piece.piece[3:5]) if piece.type == piece.BYTE else b""
 
-        return np.array([size(piece) for piece in self.model.pieces], np.int64)
+        return [spelling(piece) for piece in self.model.pieces]

@@ -11,6 +11,7 @@ import tokenizers
 
 from lmprep.errors import LmprepError
 from lmprep.tokenize.base import Ids, LibraryTokenizer, SpecialToken, separator_id
+from lmprep.tokenize.byte_level import LETTERS
 from lmprep.tokenize.compiled.pieces import Obstacle, Pieces
 from lmprep.tokenize.info import JSON_NAME
 from lmprep.tokenize.json_pieces import json_pieces
@@ -168,20 +169,21 @@ class HuggingFaceTokenizer(LibraryTokenizer):
         first["prepend_scheme"] = "never"
         return HuggingFaceTokenizer(json.dumps(spec).encode(), self._name, self.info.eod_id)
 
-    def token_bytes(self) -> np.ndarray:
+    def spellings(self) -> list[bytes]:
         spec = json.loads(self.files[JSON_NAME])
         added = {token["content"] for token in spec.get("added_tokens", [])}
         byte_level = '"ByteLevel"' in json.dumps([spec.get("pre_tokenizer"), spec.get("decoder")])
         byte_piece = re.compile(r"<0x[0-9A-F]{2}>")
-        sizes = np.zeros(self.info.vocab_size, np.int64)
+        values = {ord(letter): value for value, letter in enumerate(LETTERS)}
+        spelled = [b""] * self.info.vocab_size
         for token, number in vocabulary_of(spec).items():
             if token in added:
-                sizes[number] = 0 if token in self._special else len(token.encode())
+                spelled[number] = b"" if token in self._special else token.encode()
             elif byte_level:
-                sizes[number] = len(token)
+                spelled[number] = token.translate(values).encode("latin-1", "replace")
             elif byte_piece.fullmatch(token):
-                sizes[number] = 1
-            else:  # decoders treat a text's first token apart, so measure a second one
+                spelled[number] = bytes.fromhex(token[3:5])
+            else:  # decoders treat a text's first token apart, so take a second one
                 once, twice = self.decode([number]), self.decode([number, number])
-                sizes[number] = len(twice.encode()) - len(once.encode())
-        return sizes
+                spelled[number] = twice[len(once) :].encode()
+        return spelled

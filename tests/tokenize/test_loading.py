@@ -40,6 +40,8 @@ def test_awkward_text_comes_back_with_one_separator_each(tokenizer):
         assert ids.count(tokenizer.info.eod_id) == 1
         assert tokenizer.decode(np.array(ids, np.uint16)) == text
         assert tokenizer.token_bytes()[ids].sum() == len(text.encode())
+        spellings = tokenizer.spellings()
+        assert b"".join(spellings[number] for number in ids) == text.encode()
     assert encode_each(tokenizer, []) == []
 
 
