@@ -17,6 +17,8 @@ TOKEN = "hf_dummy"
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         server, body = self.server, self.rfile.read(int(self.headers["Content-Length"]))
+        if len(body) < int(self.headers["Content-Length"]):
+            return  # the client has died
         if self.headers["Authorization"] != f"Bearer {TOKEN}":
             self.answer(403, {})
         elif self.path == "/api/repos/create":

@@ -172,6 +172,24 @@ def test_a_run_resumes_from_any_moment_of_any_copy(recipe, spike, place, tmp_pat
     assert any(0 < step < 12 for step in resumed_at)
 
 
+@EVERY_STORE
+def test_a_run_is_killed_at_random_bytes_of_its_copies(recipe, spike, place, tmp_path, monkeypatch):
+    unbroken, out = train(recipe, tmp_path / "unbroken"), tmp_path / "run"
+    size, chance = sum(map(len, files_in(unbroken.checkpoint).values())), random.Random(16)
+    # The first kill leaves no whole checkpoint; each later one comes after at least one more.
+    limits = [int(size * chance.uniform(*span)) for span in [(0.1, 1), (1.6, 3), (1.6, 3)]]
+    if place.url.startswith("hf"):
+        monkeypatch.setenv("HF_ENDPOINT", place.server.url)
+        monkeypatch.setenv("HF_HUB_OFFLINE", "0")
+    run_python("-m", "tests.train.killed_in_copies", recipe, out, place.key, *limits)
+    assert not out.exists()
+    run = train(recipe, out, place.key)
+    assert 0 < events(run, "resume")[-1]["step"] < 12
+    assert_identical(run, unbroken)
+    assert audit(out) == audit(unbroken.folder)
+    assert place.files() == files_in(out)
+
+
 def test_a_real_kill_and_two_ranks(recipe, place, tmp_path, monkeypatch):
     unbroken, out = train(recipe, tmp_path / "unbroken"), tmp_path / "run"
     train(recipe, out, place.key, stop_after=2)
