@@ -7,7 +7,9 @@ import torch
 
 from lmprep.curriculum.accounting.run_folder import CheckpointManifest
 from lmprep.curriculum.order.curriculum import Curriculum
+from lmprep.curriculum.recipe.idle_keys import tied_head_fault
 from lmprep.curriculum.recipe.training_settings import OptimizerSettings
+from lmprep.errors import LmprepError
 from lmprep.models.base import LanguageModel
 from lmprep.progress import note, warn
 from lmprep.train import checkpoints
@@ -60,6 +62,10 @@ def build_learner(
     recipe = start.curriculum.recipe
     seed_torch(world.device, recipe.seed, "weights")
     model = checkpoints.new_model(start.curriculum)
+    # Of a user's own model, `plan` cannot know this.
+    is_tied = "head" not in model.roles().values()
+    if is_tied and start.kind in ("new", "weights") and (fault := tied_head_fault(recipe)):
+        raise LmprepError(fault)
     if start.checkpoint is None:
         model.load_pretrained(start.curriculum.recipe_folder)
     elif start.kind == "weights":

@@ -8,6 +8,13 @@ import torch
 from lmprep.models.building import build_model
 from lmprep.models.registry import resolve_model
 
+TIED_NET = """
+from torch import nn
+def build(config, vocab_size, seq_len):
+    net = nn.Sequential(nn.Embedding(vocab_size, 8), nn.Linear(8, vocab_size))
+    net[1].weight = net[0].weight
+    return net
+"""
 TOY = {
     "symboliclight": {"width": 16, "layers": 2, "heads": 2, "ffn_width": 24, "window": 5},
     "mamba": {"width": 16, "layers": 2, "state_size": 4},

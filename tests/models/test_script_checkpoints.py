@@ -9,19 +9,12 @@ import torch
 
 import lmprep
 from lmprep.errors import LmprepError
-from tests.models.helpers import TOY, close, fresh_model, random_ids
+from tests.models.helpers import TIED_NET, TOY, close, fresh_model, random_ids
 from tests.models.script_references import SCRIPTS, reference_logits
 from tests.train.helpers import SMALL_GPT, events, losses, tiny_shards, train, write_recipe
 
 MODELS = {"gpt": SMALL_GPT, "own": {"family": "own_net:build"}}
 MODELS |= {family: {"family": family} | TOY[family] for family in (*SCRIPTS, "trident")}
-OWN_NET = """
-from torch import nn
-def build(config, vocab_size, seq_len):
-    net = nn.Sequential(nn.Embedding(vocab_size, 8), nn.Linear(8, vocab_size))
-    net[1].weight = net[0].weight
-    return net
-"""
 SHORT = {"train": {"steps": 3}, "eval": {"windows": 0}, "checkpoint": {"keep": 0}}
 
 
@@ -98,7 +91,7 @@ def test_files_that_do_not_fit_are_refused_and_no_code_is_run(shards, tmp_path):
     ("name", "format"), [*((name, "safetensors") for name in MODELS), ("gpt", "hf")]
 )
 def test_a_padded_model_goes_on_from_its_export(name, format, shards, tmp_path):
-    (tmp_path / "own_net.py").write_text(OWN_NET)
+    (tmp_path / "own_net.py").write_text(TIED_NET)
     model, ids = MODELS[name] | {"vocab_size": 272}, random_ids(1, 9)
     first = train(recipe := write_recipe(tmp_path, shards, model=model, **SHORT), tmp_path / "a")
     assert lmprep.plan(recipe)["parameters"] in (None, events(first, "start")[0]["parameters"])

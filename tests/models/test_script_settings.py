@@ -17,7 +17,7 @@ from lmprep.errors import LmprepError
 from lmprep.train.guard import Apply, Guard, Rollback
 from lmprep.train.monitor.trackers import Tracker
 from lmprep.train.optim.optimizers import Optimizers
-from tests.models.helpers import TOY, close, fresh_model, random_ids, toy_model
+from tests.models.helpers import TIED_NET, TOY, close, fresh_model, random_ids, toy_model
 from tests.train.helpers import losses, tiny_shards, train, write_recipe
 
 
@@ -69,13 +69,28 @@ def test_stored_runs_keep_their_gradient_and_their_normalisation(shards, tmp_pat
     assert prepare(recipe, parent=earlier, at_step=4).recipe.optimizer.normalise is None
 
 
-def test_a_head_rate_without_an_effect_is_refused(shards, tmp_path):
-    optimizer = {"name": "muon", "other_lr": 0.1}
-    recipe = write_recipe(tmp_path, shards, model={"family": "neon"}, optimizer=optimizer)
-    with pytest.raises(LmprepError, match=r"optimizer\.head_lr: it has no effect"):
-        prepare(recipe, ["optimizer.head_lr=0.2"])
-    for also in ("optimizer.other_lr=", "model.family=gpt"):
-        assert prepare(recipe, ["optimizer.head_lr=0.2", also]).recipe.optimizer.head_lr == 0.2
+@pytest.mark.parametrize("family", ["mamba", "neon"])
+def test_a_tied_head_cannot_have_a_rate_of_its_own(family, shards, tmp_path):
+    model = {"family": family, **TOY[family]}
+    recipe = write_recipe(tmp_path, shards, model=model, optimizer={"name": "muon"})
+    for also in ([], ["optimizer.other_lr=0.1"]):
+        with pytest.raises(LmprepError, match=r"optimizer\.head_lr: .* head is its embedding"):
+            prepare(recipe, ["optimizer.head_lr=0.2", *also])
+    same = prepare(recipe, ["optimizer.head_lr=0.2", "optimizer.embedding_lr=0.2"])
+    assert same.recipe.optimizer.head_lr == 0.2
+    # A run that has such a rate keeps it.
+    kept = prepare(recipe, ["optimizer.embedding_lr=0.1"], parent=same, at_step=2, amend=True)
+    assert kept.recipe.optimizer.head_lr == 0.2
+    run = train(recipe, tmp_path / "run", "optimizer.embedding_lr=0.1", stop_after=0)
+    assert prepare(run.folder / "recipe.toml").recipe == run.curriculum.recipe
+
+
+def test_a_head_rate_is_refused_once_a_users_model_proves_to_be_tied(shards, tmp_path):
+    (tmp_path / "tied_net.py").write_text(TIED_NET)
+    recipe = write_recipe(tmp_path, shards, model={"family": "tied_net:build"})
+    with pytest.raises(LmprepError, match="head is its embedding"):
+        train(recipe, tmp_path / "run", "optimizer.head_lr=0.2")
+    assert train(recipe, tmp_path / "run", stop_after=1).step == 1
 
 
 def test_mamba_can_start_as_the_script_does():

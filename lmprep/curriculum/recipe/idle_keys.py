@@ -12,23 +12,13 @@ class Need(NamedTuple):
     key: str
     values: tuple[object, ...] = ()
 
-    def is_met(self, recipe: Recipe, table: str) -> bool:
-        value = getattr(getattr(recipe, table), self.key)
+    def is_met(self, table: object) -> bool:
+        value = getattr(table, self.key)
         return value in self.values if self.values else value is not None
 
     def __str__(self) -> str:
         choices = " or ".join(map(value_text, self.values))
         return f"{self.key} = {choices}" if choices else f"{self.key} is set"
-
-
-class _HeadNeed(Need):
-    """Without a head of its own, a model uses that rate only as the default of `key`."""
-
-    def is_met(self, recipe: Recipe, table: str) -> bool:
-        return not (super().is_met(recipe, table) and recipe.model.ties_head)
-
-    def __str__(self) -> str:
-        return f"{self.key} is unset, as this model's head is its embedding"
 
 
 _ADAM = Need("name", ("adamw", "adam8bit", "muon", "auto"))
@@ -38,7 +28,6 @@ NEEDS = {
     ("data", "crop"): Need("packing", ("documents",)),
     ("data", "stream_windows"): Need("packing", ("streams",)),
     ("train", "compile_mode"): Need("compile", (True,)),
-    ("optimizer", "head_lr"): _HeadNeed("other_lr"),
     ("optimizer", "normalise"): Need("name", ("layerwise_sgd",)),
     ("optimizer", "betas"): _ADAM,
     ("optimizer", "eps"): _ADAM,
@@ -52,7 +41,7 @@ NEEDS = {
 
 def idle_keys(recipe: Recipe) -> list[tuple[str, str]]:
     """The table and name of each key that has no effect in this recipe."""
-    return [where for where, need in NEEDS.items() if not need.is_met(recipe, where[0])]
+    return [where for where, need in NEEDS.items() if not need.is_met(getattr(recipe, where[0]))]
 
 
 def idle_key_faults(recipe: Recipe, written: WrittenKeys, parent: Recipe | None) -> list[str]:
@@ -72,4 +61,22 @@ def idle_key_faults(recipe: Recipe, written: WrittenKeys, parent: Recipe | None)
         default = name != "schedule" and value == type(table).model_fields[key].default
         if written.has(name, key) and not (superseded or stored or default):
             faults.append(f"{name}.{key}: it has no effect unless {name}.{need}; remove it")
+    stored_rate = parent is not None and parent.optimizer.head_lr == recipe.optimizer.head_lr
+    if not stored_rate and (fault := tied_head_fault(recipe)) and recipe.model.ties_head:
+        faults.append(fault)
     return faults
+
+
+def tied_head_fault(recipe: Recipe) -> str | None:
+    """The fault if the model has no head of its own, which then cannot have a rate of its own."""
+    optimizer = recipe.optimizer
+    actual = optimizer.lr if optimizer.embedding_lr is None else optimizer.embedding_lr
+    defaults = recipe.model.training_defaults(
+        optimizer.name, steps=1, batch_tokens=recipe.train.batch_size * recipe.data.seq_len
+    )
+    if optimizer.head_lr in (None, actual, defaults["optimizer"].get("head_lr")):
+        return None
+    return (
+        f"optimizer.head_lr: this model's head is its embedding, whose rate is {actual:g}; set "
+        "optimizer.embedding_lr in its place, or optimizer.other_lr for gains and biases"
+    )
