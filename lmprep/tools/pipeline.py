@@ -28,6 +28,7 @@ def run(
     tokenizer: StrPath | None = None,
     split_rule: str | None = None,
     vocab_size: int | str | None = None,
+    chat_template: StrPath | None = None,
     allow_lossy: bool = False,
     preset: str | None = None,
     pretrained: StrPath | None = None,
@@ -72,8 +73,8 @@ def run(
     shared = ingest_options.keys() & {"workers", "engine", "replace", "prune"}
     options = {key: ingest_options[key] for key in shared}
     options |= {"split_rule": choice.split_rule, "bos": choice.bos, "allow_lossy": allow_lossy}
-    tokens = shard(corpus, shards, tokenizer=tokenizer, **options)["tokens"]
-    note(f"{shards}: {format_count(tokens)} tokens")
+    made = shard(corpus, shards, tokenizer=tokenizer, chat_template=chat_template, **options)
+    note(f"{shards}: {format_count(made['tokens'])} tokens")
 
     if recipe.exists() and not replace:
         note(f"{recipe}: kept as it is")

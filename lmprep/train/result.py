@@ -9,6 +9,7 @@ from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.errors import LmprepError
 from lmprep.models.settings import ModelSize, model_size
 from lmprep.progress import warn
+from lmprep.train.guard import NO_TARGETS
 
 
 class TrainResult(ModelSize):
@@ -53,6 +54,11 @@ def _worsening(before: HeldOutScores, after: HeldOutScores) -> str | None:
     )
 
 
+def _steps_without_targets(run: StoredRun) -> int:
+    skips = [] if run.log_faults() else [e for e in run.events() if e.get("event") == "skip"]
+    return len({e["step"] for e in skips if e["reason"] == NO_TARGETS.reason})
+
+
 def read_result(
     out: Path, curriculum: Curriculum, step: int, signal_name: str | None
 ) -> TrainResult:
@@ -63,13 +69,20 @@ def read_result(
     last = max(held_out) if len(held_out) > 1 else None
     after = {} if last is None else held_out[last]
     skipped = sum(stop - first + 1 for first, stop in progress.skipped)
+    empty = _steps_without_targets(run) if skipped else 0
+    if empty == steps:
+        raise LmprepError(
+            f"{out} has learnt nothing, as no step held a token of the assistant. Train again in "
+            "a new folder, with a larger data.seq_len or another data.crop"
+        )
     if step == steps and (skipped == steps or any(s["loss"] is None for s in after.values())):
         raise LmprepError(
             f"{out} reached its last step without a usable model: its loss is not finite. Train "
             "again in a new folder, with a lower optimizer.lr or a wider train.precision"
         )
     if skipped:
-        warn(f"{skipped:,} of {step:,} steps were skipped; the ledger has their tokens")
+        why = f", {empty:,} for holding no token of the assistant" if empty else ""
+        warn(f"{skipped:,} of {step:,} steps were skipped{why}; the ledger has their tokens")
     before = held_out[min(held_out)] if held_out else {}
     if worsening := _worsening(before, after):
         warn(worsening)

@@ -49,7 +49,8 @@ def value_text(value: Any) -> str:
     if value is None:
         return "unset"
     if isinstance(value, dict):
-        pairs = ", ".join(f"{key_text(key)} = {value_text(item)}" for key, item in value.items())
+        given = {key: item for key, item in value.items() if item is not None}  # TOML has no null
+        pairs = ", ".join(f"{key_text(key)} = {value_text(item)}" for key, item in given.items())
         return f"{{ {pairs} }}" if pairs else "{}"
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(value_text, value))}]"

@@ -19,7 +19,7 @@ from lmprep.models.hf.config import (
 from lmprep.models.settings import ModelSettings, RecipeTables
 
 # AdamW's rate for trained weights, at this width and batch. A wider model or a smaller batch
-# gets less; docs/published-models.md has the measurements.
+# gets less. It is a cautious rule of thumb, not the result of a sweep.
 _RATE, _RATE_WIDTH, _RATE_BATCH_TOKENS = 1e-4, 512, 1 << 18
 _MUON_OVER_ADAM = 5  # their updates are then of about one size
 

@@ -35,6 +35,12 @@ replace_option = click.option(
 prune_option = click.option(
     "--prune", is_flag=True, help="Drop what was stored and is no longer among the inputs."
 )
+chat_template_option = click.option(
+    "--chat-template",
+    type=PATH,
+    metavar="FILE",
+    help="The Jinja template for conversations.  [default: the tokenizer's]",
+)
 allow_lossy_option = click.option(
     "--allow-lossy", is_flag=True, help="Accept a tokenizer that loses over 0.1% of the characters."
 )

@@ -12,7 +12,7 @@ from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.curriculum.planning.prepare import prepare
 from lmprep.curriculum.recipe.schema import recipe_schema
 from lmprep.curriculum.starter.first_recipe import init_recipe
-from lmprep.progress import warn
+from lmprep.progress import printable, warn
 from lmprep.tools.commands.flags import PATH, json_option, set_option, shards_flags, shards_option
 from lmprep.tools.commands.printing import print_json, print_next, print_table
 from lmprep.units import format_count
@@ -102,6 +102,12 @@ def _print_run(curriculum: Curriculum, ledger: Ledger) -> None:
             f"{padding} slots are padding; an epoch loses {cropped} tokens to cropping "
             f"and {short} in short documents"
         )
+    for name, account in ledger["sources"].items():
+        if masked := account.get("masked_tokens"):
+            share = f"{masked:,} of {account['sampled_tokens']:,} tokens"
+            click.echo(
+                printable(f"{name}: {share} are masked, being outside the assistant's turns")
+            )
 
 
 def _print_phases(curriculum: Curriculum, ledger: Ledger) -> None:

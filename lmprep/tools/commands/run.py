@@ -11,6 +11,7 @@ from lmprep.progress import printable
 from lmprep.tools.commands.flags import (
     PATH,
     allow_lossy_option,
+    chat_template_option,
     json_option,
     set_option,
     split_rule_option,
@@ -30,6 +31,7 @@ _DEMO_TOKENS = "500k"  # about a minute on two CPU cores
 @click.option("--tokenizer", type=click.Path(), help="As for `shard`.  [default: train one]")
 @split_rule_option
 @click.option("--vocab-size", metavar="N", help="Of the tokenizer to train.")
+@chat_template_option
 @allow_lossy_option
 @click.option("--preset", metavar="NAME", help="A ready recipe, as for `init`.")
 @click.option(
@@ -51,7 +53,8 @@ def run_command(inputs: tuple[str, ...], out: Path, as_json: bool, **options: An
     result = result_of(lambda: lmprep.run(inputs, out, **options))
     (print_json if as_json else print_summary)(result)
     exit_if_signalled(result)
-    print_next("sample", out / "run", "--prompt", "The")
+    prompt = ["--chat", "--prompt", "Hello"] if options.get("chat") else ["--prompt", "The"]
+    print_next("sample", out / "run", *prompt)
 
 
 @click.command("demo")

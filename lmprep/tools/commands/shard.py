@@ -11,6 +11,7 @@ from lmprep.shards.manifest import ShardsSummary, SplitSummary
 from lmprep.tools.commands.flags import (
     PATH,
     allow_lossy_option,
+    chat_template_option,
     choice_option,
     engine_option,
     json_option,
@@ -20,13 +21,6 @@ from lmprep.tools.commands.flags import (
     workers_option,
 )
 from lmprep.tools.commands.printing import print_json, print_next, print_table
-
-chat_template_option = click.option(
-    "--chat-template",
-    type=PATH,
-    metavar="FILE",
-    help="The Jinja template for conversations.  [default: the tokenizer's]",
-)
 
 
 def print_sources(result: ShardsSummary) -> None:

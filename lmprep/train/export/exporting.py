@@ -21,6 +21,8 @@ from lmprep.storage import hub
 from lmprep.storage.files import StrPath
 from lmprep.storage.manifests import FileRecord
 from lmprep.storage.output_folder import open_output
+from lmprep.tokenize.base import Tokenizer
+from lmprep.tokenize.chat.encoder import ChatEncoder
 from lmprep.tokenize.info import MODEL_NAME as PIECES_NAME
 from lmprep.tokenize.to_huggingface import save_for_transformers
 from lmprep.tokenize.to_sentencepiece import sentencepiece_file, without_paths
@@ -77,6 +79,16 @@ def _converter(settings: ModelSettings) -> Converter:
     )
 
 
+def _stop_ids(tokenizer: Tokenizer) -> int | list[int]:
+    """Generation stops at the separator, and at the token that ends a turn of a conversation."""
+    eod_id = tokenizer.info.eod_id
+    try:
+        end_id = ChatEncoder(tokenizer).end_of_turn_id() if tokenizer.info.chat_template else None
+    except LmprepError:  # a brought template that no conversation of the run was rendered with
+        end_id = None
+    return eod_id if end_id is None or end_id == eod_id else [eod_id, end_id]
+
+
 def _write_hf(checkpoint: Path, curriculum: Curriculum, folder: Path) -> None:
     settings, seq_len = curriculum.recipe.model, curriculum.recipe.data.seq_len
     model = stored_model(checkpoint, curriculum)
@@ -89,7 +101,8 @@ def _write_hf(checkpoint: Path, curriculum: Curriculum, folder: Path) -> None:
         ids = dict(zip(ids, (opening_id(curriculum), curriculum.eod_id, pad_id), strict=True))
         if pieces := sentencepiece_file(tokenizer):
             (folder / PIECES_NAME).write_bytes(pieces)
-    _write_json(folder / "generation_config.json", ids)
+    stops = {} if curriculum.eod_id is None else {"eos_token_id": _stop_ids(curriculum.tokenizer())}
+    _write_json(folder / "generation_config.json", ids | stops)
     # In a model's config, a `pad_token_id` freezes that row of the embedding, so none is added.
     ids["pad_token_id"] = config.get("pad_token_id")
     _write_model(folder, config | ids | {"dtype": "float32"}, weights)

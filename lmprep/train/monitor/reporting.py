@@ -31,6 +31,7 @@ class StepSums:
     steps: int = 0
     seconds: float = 0.0
     tokens: int = 0
+    targets: int = 0
     loss_sum: float = 0.0
     stats: dict[str, tuple[float, float]] = field(default_factory=dict)
 
@@ -39,13 +40,14 @@ class StepSums:
         self.seconds += seconds
         if applied:
             self.tokens += outcome.tokens
-            self.loss_sum += outcome.loss * outcome.tokens
+            self.targets += outcome.targets
+            self.loss_sum += outcome.loss * outcome.targets
             for name, (top, bottom) in outcome.stats.items():
                 before = self.stats.get(name, (0.0, 0.0))
                 self.stats[name] = before[0] + top, before[1] + bottom
 
     def loss(self) -> float:
-        return self.loss_sum / self.tokens if self.tokens else math.nan
+        return self.loss_sum / self.targets if self.targets else math.nan
 
     def ratios(self) -> dict[str, float]:
         return {name: top / bottom if bottom else 0.0 for name, (top, bottom) in self.stats.items()}
