@@ -45,12 +45,12 @@ def test_weights_only_needs_no_model_table(tmp_path, run):
 @pytest.mark.parametrize("name", ["ledger", "audit"])
 def test_readers_say_when_the_latest_checkpoint_is_gone(command, run, name):
     shutil.rmtree(run.checkpoint)
-    assert command(name, run.folder).stderr.count("step-00000004 is missing") == 1
+    assert command(name, run.folder, fails=True).stderr.count("step-00000004 is missing") == 1
 
 
 def test_a_run_moved_without_its_shards_says_how_to_find_them(tmp_path, command, run):
     (tmp_path / "elsewhere").mkdir()
     moved = run.folder.rename(tmp_path / "elsewhere/run")
-    assert "--stop-after 0" in command("audit", moved, fails=True).stderr
+    assert "--shards PATH" in command("audit", moved, fails=True).stderr
     command("train", tmp_path / "recipe.toml", "-o", moved, "--stop-after", 0)
     assert lmprep.audit(moved)["steps"] == 4
