@@ -55,18 +55,27 @@ def test_symboliclight(follow):
     for source in ("math-web", "code-text"):
         table = pa.table({"text": [f" {source} {text}\n" for text in documents] + ["  brief   "]})
         pq.write_table(table, made(f"data/private_corpus/{source}/0.parquet"))
+    pairs = [{"en": f" {text}", "zh": "猫 "} for text in documents]
+    pq.write_table(
+        pa.table({"translation": pairs}), made("data/private_corpus/translation/a/0.parquet")
+    )
+    asked = {"question": documents, "answers": [["yes ", "", "no"]] * len(documents)}
+    pq.write_table(pa.table(asked), made("data/private_corpus/reference-web/0.parquet"))
     ids = {"pad_id": 0, "bos_id": 1, "eos_id": 2, "unk_id": 3, "vocab_size": 300, "minloglevel": 2}
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(documents),
         model_prefix="tokenizer",
         model_type="bpe",
         byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
         **ids,
     )
     torch.save(SCRIPTS["symboliclight"][0](320), made("checkpoints_0p8b/latest.pt"))
     assert follow("SymbolicLight").curriculum.begins_with_bos
     stored = {document["text"] for document in lmprep.documents("corpus")}
     assert f"math-web {documents[0]}" in stored and "brief" not in "".join(stored)
+    assert {f"{documents[0]}\n猫", f"{documents[0]}\nyes\nno"} <= stored
 
     np.array([1, 7, 8, 2] * 50, np.uint16).tofile(made("bin/train.bin"))
     meta = {"total_tokens": 200, "dtype": "uint16", "vocab_size": 300}

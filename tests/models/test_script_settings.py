@@ -1,6 +1,5 @@
 """The keys with which a recipe does what one of the published scripts does."""
 
-import math
 import shutil
 import sys
 from pathlib import Path
@@ -18,6 +17,7 @@ from lmprep.train.guard import Apply, Guard, Rollback
 from lmprep.train.monitor.trackers import Tracker
 from lmprep.train.optim.optimizers import Optimizers
 from tests.models.helpers import TIED_NET, TOY, close, fresh_model, random_ids, toy_model
+from tests.train import own_model
 from tests.train.helpers import losses, tiny_shards, train, write_recipe
 
 
@@ -36,8 +36,16 @@ def test_a_loss_above_the_limit_rolls_back_after_the_warm_up():
     assert isinstance(guard(spike_loss=15).judge(15.1, 1, warming_up=True), Apply)
 
 
-def test_a_run_can_stop_at_the_first_nan_or_high_loss(shards, tmp_path):
-    assert isinstance(guard(max_nonfinite_steps=0).judge(math.nan, 1), Rollback)
+def test_a_run_can_stop_at_the_first_nan(shards, tmp_path, monkeypatch):
+    keys = {"max_nonfinite_steps": 0, "max_rollbacks": 0}
+    recipe = write_recipe(tmp_path, shards, model={"family": own_model.FAMILY}, guard=keys)
+    own_model.plant(monkeypatch, recipe, {3: "nan"})
+    with pytest.raises(LmprepError, match="giving up at step 3"):
+        train(recipe, tmp_path / "run", "checkpoint.every_steps=2")
+    assert lmprep.audit(tmp_path / "run")["steps"] == 2
+
+
+def test_a_run_can_stop_at_a_high_loss(shards, tmp_path):
     keys = {"guard": {"spike_loss": 1, "max_rollbacks": 0}, "schedule": {"warmup_steps": 2}}
     with pytest.raises(LmprepError, match="giving up at step 3"):
         train(write_recipe(tmp_path, shards, **keys), tmp_path / "run")
@@ -59,7 +67,7 @@ def test_layerwise_sgd_steps_as_the_library_does():
 
 
 def test_stored_runs_keep_their_gradient_and_their_normalisation(shards, tmp_path):
-    stored = shutil.copytree(Path(__file__).parents[1] / "stored/v2", tmp_path / "v2")
+    stored = shutil.copytree(Path(__file__).parents[1] / "stored/v1", tmp_path / "v1")
     recipe, parent = stored / "symboliclight.toml", StoredRun(stored / "symboliclight-run")
     assert prepare(recipe, parent=parent.curriculum, at_step=4).recipe.model.silent_gradient
     assert not prepare(recipe).recipe.model.silent_gradient
