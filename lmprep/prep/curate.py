@@ -119,7 +119,7 @@ def _try_first_documents(job: CurateJob, corpus: CorpusManifest) -> None:
     for source, group in sorted(firsts.items()):
         curator = Curator(job, source, held_out=group.held_out)
         batch = next(group_batches(job.corpus, group, [group.parts[0].split]))
-        columns = curator.prepared(batch.slice(0, _TRIED_DOCUMENTS))
+        columns = curator.columns(curator.prepared(batch.slice(0, _TRIED_DOCUMENTS)))
         curator.by_home(columns, curator.drop_codes(columns) < 0)
 
 

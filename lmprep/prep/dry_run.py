@@ -43,7 +43,8 @@ def try_on_sample(
             if parts := [part for group in groups for part in group.parts]:
                 batch = sample_documents(job.corpus, parts, SAMPLE_DOCUMENTS, SAMPLE_BYTES)
                 curator = Curator(job, source, held_out=False)
-                sources[source] = _try(curator, curator.prepared(batch), source, trials)
+                columns = curator.columns(curator.prepared(batch))
+                sources[source] = _try(curator, columns, source, trials)
             advance(1)
     return sources, trials
 

@@ -27,7 +27,7 @@ PIECES = [
     "[edit]",
     "]",
 ]
-PIECES += [".\n", "x" * 998, "JavaScript", "Terms of Use"]
+PIECES += [".\n", "x" * 998, "JavaScript", "Terms of Use", "\u2028", "\x85", "\x1f", "\xa0", "\x0c"]
 
 
 @settings(max_examples=100, deadline=None, derandomize=True, database=None)

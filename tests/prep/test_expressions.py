@@ -28,6 +28,9 @@ def truth(sql):
     ("sql", "expected"),
     [
         ("score >= 3", [False, None, True, None]),
+        ("score < 1.5", [True, None, False, None]),
+        ("row > 1.5", [False, False, True, True]),
+        ("row <= 999999999999999", [True] * 4),
         ("row%2=0 and row>-1", [True, False, True, False]),
         ("""meta.url IN ('it''s', 'select')""", [False, True, None, True]),
         (""""meta.url" LIKE '%.org' """, [True, False, None, False]),

@@ -156,7 +156,7 @@ def reasons(name, texts):
     for rule in FILTERS[name]:
         still_in = np.equal(found, None)
         passes = batch.column(rule.signal, still_in).to_frame().sql(f"SELECT {rule.sql} FROM self")
-        found[still_in & ~passes.to_series().fill_null(False).to_numpy()] = rule.name
+        found[np.flatnonzero(still_in)[~passes.to_series().to_numpy()]] = rule.name
     return found.tolist()
 
 
@@ -192,7 +192,7 @@ def test_a_value_depends_on_neither_the_batch_nor_the_mask(name):
     for mask in ([0, 0, 0, 0], [0, 1, 0, 1], [0, 0, 0, 1], [1, 1, 1, 1]):
         column = batch.column(name, np.array(mask, bool))
         assert (column.name, column.dtype) == (name, SIGNALS[name].dtype)
-        assert column.to_list() == [v if m else None for v, m in zip(alone, mask, strict=True)]
+        assert column.to_list() == [v for v, m in zip(alone, mask, strict=True) if m]
     assert signal(name) == []
 
 

@@ -41,7 +41,7 @@ class Columns:
         if name in self.batch.schema.names:
             series = pl.Series(name, self.batch[name])
         elif name in SIGNALS:
-            series = self._signals.column(name, wanted)
+            return self._signals.column(name, wanted)
         else:
             series = pl.repeat(self._constants.get(name), len(self.batch), eager=True)
         return series if wanted is None or wanted.all() else series.filter(wanted)
@@ -57,5 +57,5 @@ class Columns:
             return Verdict(passed, 0)
         columns = {name: self.get(name, wanted) for name in condition.columns}
         truth = condition.truth(columns, int(asked.sum()))
-        passed[asked] = truth.fill_null(False).to_numpy()
+        passed[asked] = (truth.fill_null(False) if truth.has_nulls() else truth).to_numpy()
         return Verdict(passed, truth.null_count())

@@ -71,7 +71,7 @@ class Curator:
     def columns(self, batch: pa.RecordBatch) -> Columns:
         return Columns(batch, {"source": self._source})
 
-    def prepared(self, batch: pa.RecordBatch) -> Columns:
+    def prepared(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         """The batch once edited and scored."""
         for name in self._edits:
             before, batch = batch["text"], _edited(batch, EDITS[name])
@@ -82,7 +82,7 @@ class Curator:
             self.edited = add_counts(self.edited, {name: change})
         for scorer in self._job.scorers:
             batch = batch.append_column(scorer.name, scorer.score(batch["text"]))
-        return self.columns(batch)
+        return batch
 
     def drop_codes(self, columns: Columns) -> np.ndarray:
         """For each document, the place in `reasons` of the first that applies; or -1."""

@@ -9,42 +9,40 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lmprep.prep.curation.signals.lines import LINE, replace_rare, split_lines
+from lmprep.prep.curation.signals.lines import LINE, replace_rare
 
-_LONGEST_WORD = 1000
+_FEWEST_WORDS, _LONGEST_WORD = 3, 1000
 _CITATION = r"\[(?:\d*|edit|citation needed)\]"
-_POLICY = "(?i)terms of use|privacy policy|cookie policy|uses? cookies|use of cookies"
-_FINAL_MARKS = ".?!\"'"
-_HAS_LONG_WORD = LINE.str.contains(rf"(?:^|\s)\S{{{_LONGEST_WORD + 1}}}")
-# Boilerplate stays where C4 would drop the whole document for it, so that the rules see it.
-_IS_BOILERPLATE = ~LINE.str.contains("(?i)lorem ipsum") & (
-    LINE.str.contains("(?i)javascript") | ~LINE.str.contains("{", literal=True)
+_BOILERPLATE = (
+    "(?i)terms of use|privacy policy|cookie policy|uses? cookies|use of cookies|javascript"
 )
+_FINAL_MARKS = ".?!\"'"
+_IS_SUSPECT = rf"{_CITATION}|\]$|\.\.\.$|{_BOILERPLATE}"
+_IS_SENTENCE = LINE.str.contains(f"[{_FINAL_MARKS}]$") & ~LINE.str.ends_with("...")
+# Boilerplate stays where C4 would drop the whole document for it, so that the rules see it.
+_DROPS_DOCUMENT = LINE.str.contains("(?i)lorem ipsum") | (
+    LINE.str.contains("{", literal=True) & ~LINE.str.contains("(?i)javascript")
+)
+_IS_KEPT = _IS_SENTENCE & (_DROPS_DOCUMENT | ~LINE.str.contains(_BOILERPLATE))
 
 
 def _to_arrow(texts: pl.Series) -> pa.Array:
     return texts.rechunk().to_arrow().cast(pa.large_string())
 
 
-def _without(lines: pl.DataFrame, suspect: pl.Expr, unwanted: pl.Expr) -> pl.DataFrame:
-    """The slow test `unwanted` is put only to the lines that the quick test `suspect` picks."""
-    found = lines.with_row_index().filter(suspect).filter(unwanted)
-    kept = np.ones(len(lines), bool)
-    kept[found["index"].to_numpy()] = False
-    return lines.filter(kept)
-
-
 def keep_c4_lines(texts: pa.Array) -> pa.Array:
     """C4's lines: those that look like sentences, without citation marks or boilerplate."""
-    lines = split_lines(pl.Series(texts))
-    lines = lines.filter(LINE.str.contains(rf"[{_FINAL_MARKS}\]]\s*$"))  # spares most the rest
-    lines = lines.with_columns(LINE.str.strip_chars()).filter(LINE.str.contains(r"^\S+\s+\S+\s"))
-    lines = _without(lines, LINE.str.len_bytes() > _LONGEST_WORD, _HAS_LONG_WORD)
-    lines = lines.with_columns(replace_rare(lines["line"], _CITATION, ""))
-    lines = lines.filter(LINE.str.contains(f"[{_FINAL_MARKS}]$") & ~LINE.str.ends_with("..."))
-    lines = _without(lines, LINE.str.contains(f"{_POLICY}|javascript"), _IS_BOILERPLATE)
-    starts = np.searchsorted(lines["number"].to_numpy(), np.arange(len(texts) + 1))
-    by_text = pa.LargeListArray.from_arrays(starts, _to_arrow(lines["line"]))
+    from lmprep.prep.curation.signals.words.prose import prose_lines  # loads numba
+
+    lines, starts = prose_lines(texts, f"{_FINAL_MARKS}]", _FEWEST_WORDS, _LONGEST_WORD)
+    # The rest of the rules concern few lines, which one search finds.
+    rows = np.flatnonzero(pl.Series(lines).str.contains(_IS_SUSPECT).to_numpy())
+    if len(rows):
+        suspects = pl.Series("line", lines.take(rows)).str.replace_all(_CITATION, "").to_frame()
+        judged = _to_arrow(suspects.select(pl.when(_IS_KEPT).then(LINE)).to_series())
+        lines = pc.replace_with_mask(lines, np.bincount(rows, minlength=len(lines)) > 0, judged)
+        starts -= np.searchsorted(rows[judged.is_null().to_numpy(zero_copy_only=False)], starts)
+    by_text = pa.LargeListArray.from_arrays(starts, lines.drop_null())
     return pc.utf8_trim_whitespace(pc.binary_join(by_text, pa.scalar("\n", pa.large_string())))
 
 

@@ -4,12 +4,16 @@ polars' SQL can also open files and look across rows. So an expression is cut in
 and polars gets only tokens that cannot start a query.
 """
 
+import math
+import operator
 import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from itertools import product
 from typing import NamedTuple, Self
 
+import numpy as np
 import polars as pl
 
 from lmprep.errors import LmprepError, suggest
@@ -29,6 +33,8 @@ _KEYWORDS = re.compile(
     re.IGNORECASE,
 )
 _LIMIT = re.compile(r"(?:^|\( |(?i:and|or) )c(\d+) [<>]=? ((?:- )?[\d.]\S*)(?=$| [)\w])")
+_PLAIN_LIMIT = re.compile(r"c0 ([<>]=?) (\d{1,15}|\d*\.\d+)", re.ASCII)
+_COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _STARTS_QUERY = ("with", "from", "values", "table")
 _MOST_OPERATORS, _DEEPEST = 500, 30  # polars recurses for each, and would overflow its stack
 _STAND_INS = (pl.Null, pl.String, pl.Float64)  # for a column whose type no value shows
@@ -89,7 +95,8 @@ def _first_line(error: BaseException) -> str:
 
 
 def _without_nan(series: pl.Series) -> pl.Series:
-    return series.fill_nan(None) if series.dtype.is_float() else series
+    has_nan = series.dtype.is_float() and math.isnan(series.sum())  # far quicker than filling
+    return series.fill_nan(None) if has_nan else series
 
 
 @dataclass(frozen=True)
@@ -98,6 +105,7 @@ class Expression:
     _tokens: tuple[_Token, ...]
 
     @classmethod
+    @lru_cache(maxsize=256)  # each task asks for the same rules
     def parse(cls, sql: str, place: str) -> Self:
         """`place` is the flag or the rule that it comes from."""
         shown = f'{place} "{sql[:200]}"'
@@ -114,16 +122,16 @@ class Expression:
             ) from None
         return expression
 
-    @property
+    @cached_property
     def columns(self) -> list[str]:
         """The names that it reads. A dotted path is one name."""
         return list(dict.fromkeys(token.column for token in self._tokens if token.column))
 
-    @property
+    @cached_property
     def thresholds(self) -> list[tuple[str, float]]:
         """Each column that it compares with a plain number, as in `score >= 3`, and the number."""
-        sql = self._sql({name: f"c{number}" for number, name in enumerate(self.columns)})
-        return [(self.columns[int(n)], float(x.replace(" ", ""))) for n, x in _LIMIT.findall(sql)]
+        limits = _LIMIT.findall(self._numbered_sql)
+        return [(self.columns[int(n)], float(limit.replace(" ", ""))) for n, limit in limits]
 
     def check_names(self, known: Collection[str]) -> None:
         for name in self.columns:
@@ -136,14 +144,15 @@ class Expression:
         """One for each row. NaN counts as null, where polars would rank it above every number."""
         names = {name: f"c{number}" for number, name in enumerate(self.columns)}
         given = [_without_nan(columns[name]).alias(alias) for name, alias in names.items()]
-        frame = pl.DataFrame([*given, pl.zeros(rows, pl.Int8, eager=True).alias("each")])
-        query = f"SELECT each, ({self._sql(names)}) AS value FROM self"  # a constant gets each row
+        frame = pl.DataFrame([*given, pl.Series("each", np.zeros(rows, np.int8))])
+        query = f"SELECT each, ({self._numbered_sql}) AS value FROM self"  # so a constant repeats
         untyped = [series.name for series in given if series.dtype == pl.Null]
         errors = []
         for types in product(_STAND_INS, repeat=min(len(untyped), 4)):
             try:
                 typed = frame.cast(dict(zip(untyped, types, strict=False))) if untyped else frame
-                return _without_nan(typed.sql(query)["value"])
+                # The default engine takes a millisecond to start, for each rule and batch.
+                return _without_nan(typed.lazy().sql(query).collect(engine="in-memory")["value"])
             except _POLARS_ERRORS as error:
                 errors.append(_first_line(error))
         cause = errors[0]
@@ -155,12 +164,22 @@ class Expression:
 
     def truth(self, columns: Mapping[str, pl.Series], rows: int) -> pl.Series:
         """True, false or null for each row."""
+        if plain := _PLAIN_LIMIT.fullmatch(self._numbered_sql):
+            # Such are the rules of filters, and planning a query would take most of their time.
+            series, limit = columns[self.columns[0]], (float if "." in plain[2] else int)(plain[2])
+            if series.dtype in (pl.Int64, pl.Float64):
+                passed: pl.Series = _COMPARISONS[plain[1]](_without_nan(series), limit)
+                return passed
         values = self.values(columns, rows)
         if values.dtype not in (pl.Boolean, pl.Null):
             raise LmprepError(
                 f"{self.shown} gives {values.dtype}, not true or false; compare it with something"
             )
         return values.cast(pl.Boolean)
+
+    @cached_property
+    def _numbered_sql(self) -> str:
+        return self._sql({name: f"c{number}" for number, name in enumerate(self.columns)})
 
     def _sql(self, replacements: Mapping[str, str]) -> str:
         return " ".join(replacements[t.column] if t.column else t.text for t in self._tokens)

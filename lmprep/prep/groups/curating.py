@@ -3,7 +3,7 @@
 A group of the input gives a group of its own source, and one for each bucket that gets documents.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -20,9 +20,16 @@ from lmprep.prep.curation.curator import CurateJob, Curator
 from lmprep.prep.curation.expressions import Expression
 from lmprep.prep.documents import group_batches
 from lmprep.prep.drops import ListWriter, drop_rows, read_list
-from lmprep.prep.groups.parts import Destination, SplitWriter, select_rows, write_parts
+from lmprep.prep.groups.parts import (
+    ROW_GROUP_BYTES,
+    Destination,
+    SplitWriter,
+    select_rows,
+    write_parts,
+)
 from lmprep.prep.groups.tasks import is_intact, reason_codes, receipt_path
 from lmprep.storage.files import write_receipt
+from lmprep.storage.manifests import FileRecord
 from lmprep.storage.records import Record
 
 MEASURED_DOCUMENTS = 1000  # of a group, for the histograms of `report`
@@ -44,6 +51,18 @@ def _once(receipt: Path, folder: Path, make: Callable[[], list[Group]]) -> list[
     return groups
 
 
+def _refilled(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Joins those that an edit has shrunk, since each rule has a fixed cost for a batch."""
+    waiting: list[pa.RecordBatch] = []
+    for batch in batches:
+        waiting.append(batch)
+        if sum(each.nbytes for each in waiting) >= ROW_GROUP_BYTES // 2:
+            yield pa.concat_batches(waiting) if len(waiting) > 1 else batch
+            waiting = []
+    if waiting:
+        yield pa.concat_batches(waiting)
+
+
 class _Pass(ExitStack):
     """One pass over the documents of `start`, whose counts and lists it goes on from."""
 
@@ -60,6 +79,7 @@ class _Pass(ExitStack):
             for earlier in read_list(start_folder, file):
                 writer.add(earlier)
         self._stride, self._seen = -(-start.counts.read // MEASURED_DOCUMENTS), 0
+        self._measured: dict[tuple[str, str], list[pl.Series]] = defaultdict(list)
 
     def drop(self, batch: pa.RecordBatch, reasons: list[str], codes: np.ndarray) -> np.ndarray:
         """Count and list the documents with a code. Returns which stay."""
@@ -75,10 +95,15 @@ class _Pass(ExitStack):
         chosen = asked & ((np.arange(len(asked)) + self._seen) % self._stride == 0)
         for name in dict(rule.thresholds) if chosen.any() else ():
             if (values := columns.get(name, chosen)).dtype.is_numeric():
-                same = {"test": test, "column": name, "documents": self._stride}
-                rows = {key: pa.repeat(value, len(values)) for key, value in same.items()}
-                rows["value"] = values.cast(pl.Float64).to_arrow()
-                self._measures.add(pa.record_batch(rows))
+                self._measured[test, name].append(values)
+
+    def _finish_measures(self) -> FileRecord | None:
+        for (test, name), pieces in self._measured.items():
+            values = pl.concat(pieces).cast(pl.Float64).rechunk().to_arrow()
+            same = {"test": test, "column": name, "documents": self._stride}
+            rows = {key: pa.repeat(value, len(values)) for key, value in same.items()}
+            self._measures.add(pa.record_batch(rows | {"value": values}))
+        return self._measures.finish()
 
     def set_aside(self, judged: _Judged) -> list[Group]:
         """As one group of temporary parts, in arrival order."""
@@ -119,7 +144,7 @@ class _Pass(ExitStack):
             text_bytes=sum(part.text_bytes for part in parts),
             parts=parts,
             dropped=self._drop_list.finish(),
-            measures=self._measures.finish(),
+            measures=self._finish_measures(),
         )
 
     def _bucket(self, home: str, parts: list[Part]) -> Group:
@@ -172,9 +197,9 @@ class CurateTask:
 
     def _judged(self, work: _Pass) -> Iterator[tuple[Columns, np.ndarray]]:
         curator = work.curator
-        for batch in group_batches(self.job.corpus, self.group):
-            columns = curator.prepared(batch)
-            yield columns, work.drop(batch, curator.reasons, curator.drop_codes(columns))
+        prepared = map(curator.prepared, group_batches(self.job.corpus, self.group))
+        for columns in map(curator.columns, _refilled(prepared)):
+            yield columns, work.drop(columns.batch, curator.reasons, curator.drop_codes(columns))
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,9 @@ def split_at(texts: pl.Series, separator: str) -> pl.DataFrame:
 
 def replace_rare(texts: pl.Series, pattern: str, replacement: str) -> pl.Series:
     """`replace_all`, without copying the texts that have no match."""
-    rows = texts.str.contains(pattern).arg_true()
+    rows = np.flatnonzero(texts.str.contains(pattern).to_numpy())
+    if not len(rows):
+        return texts
     return texts.clone().scatter(rows, texts.gather(rows).str.replace_all(pattern, replacement))
 
 

@@ -26,26 +26,27 @@ class Signals:
         self._split: tuple[np.ndarray, Words] | None = None
 
     def column(self, name: str, wanted: np.ndarray | None = None) -> pl.Series:
-        """The signal for each text. Where the mask `wanted` is false, it may be null."""
+        """The signal for each text, or for those that the mask `wanted` picks."""
         signal = SIGNALS[name]
         rows = np.arange(len(self.texts)) if wanted is None else np.flatnonzero(wanted)
-        column = pl.repeat(None, len(self.texts), dtype=signal.dtype, eager=True).alias(name)
-        if not len(rows):
-            return column
-        values = self.values(signal.measure, rows)[name]
-        found = pl.Series(values.tolist() if values.dtype == object else values, dtype=signal.dtype)
-        return column.scatter(rows, found)
+        values = self.values(signal.measure, rows)[name] if len(rows) else np.empty(0, object)
+        if values.dtype == object:
+            return pl.Series(name, values.tolist(), signal.dtype)
+        series = pl.Series(name, values)
+        return series if series.dtype == signal.dtype else series.cast(signal.dtype)
 
     def values(self, measure: "Measure", rows: np.ndarray) -> dict[str, np.ndarray]:
         """What `measure` gives for these rows, which ascend."""
         if measure not in self._measured or not _covers(self._measured[measure][0], rows):
             self._measured[measure] = rows, measure(self, rows)
         known, values = self._measured[measure]
+        if len(known) == len(rows):
+            return values
         places = np.searchsorted(known, rows)
         return {name: column[places] for name, column in values.items()}
 
     def strings(self, rows: np.ndarray) -> pl.Series:
-        return self._series.gather(rows)
+        return self._series.filter(np.bincount(rows, minlength=len(self.texts)) > 0)
 
     def words(self, rows: np.ndarray) -> "Words":
         from lmprep.prep.curation.signals.words.splitting import split_words  # loads numba
@@ -64,7 +65,7 @@ Measure = Callable[[Signals, np.ndarray], Values]  # several signals at once, fo
 
 
 def _covers(known: np.ndarray, rows: np.ndarray) -> bool:
-    return bool(np.isin(rows, known, kind="table").all())
+    return np.array_equal(known.take(np.searchsorted(known, rows), mode="clip"), rows)
 
 
 def _share(part: np.ndarray, whole: np.ndarray) -> np.ndarray:

@@ -1,1 +1,1 @@
-"""Compiled code that splits texts into words, and counts words and their n-grams."""
+"""Compiled code that splits texts into words and lines, and counts words and their n-grams."""
