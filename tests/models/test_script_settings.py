@@ -13,6 +13,7 @@ from lmprep.curriculum.accounting.run_folder import StoredRun
 from lmprep.curriculum.planning.prepare import prepare
 from lmprep.curriculum.recipe.training_settings import GuardSettings, OptimizerSettings
 from lmprep.errors import LmprepError
+from lmprep.models.hf.settings import HfSettings
 from lmprep.train.guard import Apply, Guard, Rollback
 from lmprep.train.monitor.trackers import Tracker
 from lmprep.train.optim.optimizers import Optimizers
@@ -64,6 +65,12 @@ def test_layerwise_sgd_steps_as_the_library_does():
         expected = [p.detach() - 0.1 * g / size for p, g in pulls.items()]
         optimizers.step(1.0)
         close([p.detach() for p in model.parameters()], expected)
+
+
+def test_layerwise_sgd_has_those_defaults_for_a_published_model_too():
+    model = HfSettings(config='{"model_type": "llama", "vocab_size": 257}')
+    optimizer = model.training_defaults("layerwise_sgd", steps=9, batch_tokens=99)["optimizer"]
+    assert (optimizer["momentum"], optimizer["normalise"]) == (0.9, "model")
 
 
 def test_stored_runs_keep_their_gradient_and_their_normalisation(shards, tmp_path):

@@ -16,7 +16,7 @@ from lmprep.models.hf.config import (
     first_of,
     published_config,
 )
-from lmprep.models.settings import ModelSettings, RecipeTables
+from lmprep.models.settings import LAYERWISE_SGD_DEFAULTS, ModelSettings, RecipeTables
 
 # AdamW's rate for trained weights, at this width and batch. A wider model or a smaller batch
 # gets less. It is a cautious rule of thumb, not the result of a sweep.
@@ -97,6 +97,8 @@ class HfSettings(ModelSettings):
         if name == "muon":
             muon = float(f"{_MUON_OVER_ADAM * adam:.2g}")
             optimizer |= {"lr": muon, "embedding_lr": adam, "head_lr": adam}
+        if name == "layerwise_sgd":
+            optimizer |= LAYERWISE_SGD_DEFAULTS
         # Fresh moments make the first updates the largest, so even a short run warms up.
         warmup = min(max(steps // 20, 10), steps // 2, 2000)
         schedule = {"name": "cosine", "warmup_steps": warmup, "min_lr_ratio": 0.1}
