@@ -214,10 +214,13 @@ def test_a_file_that_changes_while_it_is_read(tmp_path, store, lines):
 
 @only("http")
 def test_a_change_is_seen_in_the_bytes_if_the_server_gives_no_version(tmp_path, store):
-    store.put("a.txt", b"a" * 600_000)
+    # aiohttp drops what it has buffered when a connection breaks. Were that all of the first
+    # answer, only the second would be read, and rightly taken. So half must overfill the buffer.
+    size = 8 << 20
+    store.put("a.txt", b"a" * size)
     traffic = store.traffic
     traffic.omitted, traffic.outage, traffic.failure = ["ETag"], [1], "cut"
-    traffic.before[2] = lambda: store.put("a.txt", b"b" * 600_000)
+    traffic.before[2] = lambda: store.put("a.txt", b"b" * size)
     assert "changed while it was read" in refused(tmp_path, f"{store.url}/a.txt")
 
 
