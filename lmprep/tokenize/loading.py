@@ -18,6 +18,7 @@ from lmprep.tokenize.manifest import TokenizerManifest
 from lmprep.tokenize.sentencepiece_model import SentencePieceTokenizer
 from lmprep.tokenize.special_tokens import SETTINGS_NAMES, FolderSettings
 from lmprep.tokenize.split_rules import SPLIT_RULES
+from lmprep.tokenize.to_sentencepiece import without_paths
 from lmprep.tokenize.tokenizer_json import HuggingFaceTokenizer
 
 _FILE_NAMES = (JSON_NAME, MODEL_NAME, "spiece.model", "tekken.json", VOCAB_NAME)  # best first
@@ -57,11 +58,40 @@ def open_saved(folder: StrPath, info: TokenizerInfo) -> Tokenizer:
     if info.kind == "bytes":
         return _configured(ByteTokenizer(), info.config)
     path = _checked_file(Path(folder), info)
+    return _from_content(path.read_bytes(), str(path), info)
+
+
+def reopened(tokenizer: Tokenizer, **changes: object) -> Tokenizer:
+    """`tokenizer`, with other values in its `info`."""
+    if tokenizer.info.kind == "bytes":  # whose separator is fixed
+        return tokenizer
+    [(name, content)] = tokenizer.files.items()
+    return _from_content(content, name, tokenizer.info.changed(**changes))
+
+
+def with_stored_separator(tokenizer: Tokenizer, stored: TokenizerInfo | None) -> Tokenizer:
+    """A folder keeps the separator and BOS that it was made with, whatever the default is now."""
+    own = tokenizer.info
+    same_ids = stored and (stored.eod_id, stored.bos_id) == (own.eod_id, own.bos_id)
+    if not stored or stored.files != own.files or same_ids:
+        return tokenizer
+    eos = {"eos_token": tokenizer.separator()} if stored.eod_id != own.eod_id else {}
+    return reopened(tokenizer, eod_id=stored.eod_id, bos_id=stored.bos_id, config=eos | own.config)
+
+
+def for_publishing(tokenizer: Tokenizer) -> Tokenizer:
+    """The same ids, from a file that does not say where it was trained."""
+    if tokenizer.info.kind != "sentencepiece":
+        return tokenizer
+    return _from_content(without_paths(tokenizer.files[MODEL_NAME]), MODEL_NAME, tokenizer.info)
+
+
+def _from_content(content: bytes, name: str, info: TokenizerInfo) -> Tokenizer:
     tokenizer: Tokenizer
     if info.kind == "huggingface":
-        tokenizer = HuggingFaceTokenizer(path.read_bytes(), str(path), info.eod_id, info.bos_id)
+        tokenizer = HuggingFaceTokenizer(content, name, info.eod_id, info.bos_id)
     else:
-        tokenizer = SentencePieceTokenizer(path.read_bytes(), str(path), info.eod_id)
+        tokenizer = SentencePieceTokenizer(content, name, info.eod_id)
     tokenizer.info = tokenizer.info.changed(ends_documents=info.ends_documents)
     return _configured(tokenizer, info.config)
 

@@ -4,6 +4,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from sentencepiece import SentencePieceTrainer
 
 from lmprep.errors import LmprepError
 from lmprep.shards.interchange import exporting
@@ -211,3 +212,20 @@ def test_an_export_with_other_contents_needs_the_flag(shards, tmp_path):
         with pytest.raises(LmprepError, match="--replace"):
             export_shards(**first | change)
     assert folder_bytes(tmp_path / "out") == before
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_no_file_holds_the_paths_of_the_tokenizers_trainer(tmp_path, format):
+    (text := tmp_path / "text.txt").write_text("\n".join(random_texts(50)))
+    options = {"vocab_size": 300, "model_type": "bpe", "byte_fallback": True, "minloglevel": 2}
+    SentencePieceTrainer.train(input=text, model_prefix=tmp_path / "own", **options)
+    model = tmp_path / "own.model"
+    assert bytes(tmp_path) in model.read_bytes()
+    shards = Shards(make_shards(tmp_path / "s", TRAIN, VAL, tokenizer=model, allow_lossy=True))
+    export_shards(shards.folder, out := tmp_path / "out", format=format)
+    assert not [name for name, data in folder_bytes(out).items() if bytes(tmp_path) in data]
+
+    import_tokens(out, tmp_path / "copy")
+    assert Shards(tmp_path / "copy").tokenizer().encode("beta") == shards.tokenizer().encode("beta")
+    import_tokens(out, tmp_path / "original", tokenizer=model)
+    assert Shards(tmp_path / "original").tokenizer_info == shards.tokenizer_info

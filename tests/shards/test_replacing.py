@@ -113,3 +113,24 @@ def test_after_an_append_the_tokenizer_stays_and_the_hint_appends(command, capsy
     assert (shards.tokenizer_info.hash, shards.sequence("a").documents) == (first, 12)
     assert shards.sequence("a", tokens=old.tokens).identity == old.identity
     command(*tokenize, "--replace")
+
+
+@pytest.mark.parametrize("bos", [False, True])
+def test_shards_keep_a_separator_and_bos_that_are_no_longer_the_default(bos):
+    make_corpus("corpus", {"a": A})
+    special = ["<|im_end|>", "<|endoftext|>"]
+    lmprep.train_tokenizer("corpus", "own", vocab_size=280, model_type="byte-bpe", special=special)
+    Path("chat").mkdir()
+    shutil.copy("own/tokenizer.json", "chat")
+    Path("chat/tokenizer_config.json").write_text('{"eos_token": "<|im_end|>", "bos_token": "<s>"}')
+    lmprep.shard("corpus", "shards", tokenizer="chat", bos=bos, eod="<|im_end|>")
+    stored = folder_bytes("shards")
+    written = {path: path.stat().st_mtime_ns for path in Path("shards").rglob("*.bin")}
+
+    Path("chat/special_tokens_map.json").write_text('{"bos_token": "</s>"}')
+    lmprep.shard("corpus", "shards", tokenizer="chat", bos=bos)
+    assert folder_bytes("shards") == stored
+    assert {path: path.stat().st_mtime_ns for path in written} == written
+    assert Shards("shards").tokenizer().separator() == "<|im_end|>"
+    lmprep.shard("corpus", "shards", tokenizer="chat", bos=bos, replace=True)
+    assert Shards("shards").tokenizer().separator() == "<|endoftext|>"

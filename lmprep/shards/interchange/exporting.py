@@ -39,6 +39,7 @@ from lmprep.storage.manifests import FileRecord, Manifest, write_blocks
 from lmprep.storage.output_folder import open_output
 from lmprep.tokenize.base import Tokenizer
 from lmprep.tokenize.info import TokenizerInfo
+from lmprep.tokenize.loading import for_publishing
 
 LLMC_SHARD_TOKENS = 10**8
 
@@ -246,7 +247,7 @@ def export_shards(
     ):
         if any(output.owns(opened.folder / file.path) for file in opened.manifest.files):
             raise LmprepError(f"{shards} reads its tokens from {out}; choose another output folder")
-        tokenizer = opened.tokenizer() if opened.tokenizer_info else None
+        tokenizer = for_publishing(opened.tokenizer()) if opened.tokenizer_info else None
         earlier = None if replace else output.previous
         if earlier and (earlier.format, earlier.identities) != (format, identities):
             what = "other tokens" if earlier.format == format else f"the format {earlier.format}"
@@ -263,7 +264,7 @@ def export_shards(
         manifest = TokensManifest(
             format=format,
             vocab_size=opened.vocab_size,
-            tokenizer=opened.tokenizer_info,
+            tokenizer=tokenizer.info if tokenizer else None,
             eod_id=_document_end(opened, tokenizer),
             identities=identities,
             files=files,

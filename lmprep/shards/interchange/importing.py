@@ -33,7 +33,7 @@ from lmprep.storage.files import StrPath
 from lmprep.storage.manifests import folder_kind, no_manifest
 from lmprep.storage.output_folder import open_output, work_folder
 from lmprep.tokenize.base import Tokenizer
-from lmprep.tokenize.loading import open_saved
+from lmprep.tokenize.loading import for_publishing, open_saved
 from lmprep.workers import task_runner
 
 _OPENERS: dict[str, Callable[[Path, str | None], InPlaceFile]] = {
@@ -170,7 +170,7 @@ def _exported_tokenizer(
 ) -> Tokenizer | None:
     if (info := exported.tokenizer) is None:
         return given
-    if given and given.info.files != info.files:
+    if given and info.files not in (given.info.files, for_publishing(given).info.files):
         raise LmprepError(f"{folder} was made with another tokenizer; leave out --tokenizer")
     return given or open_saved(folder / TOKENIZER_FOLDER, info)
 

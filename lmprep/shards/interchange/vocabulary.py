@@ -6,7 +6,6 @@ import pickle
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from lmprep.shards.interchange.in_place_formats import InPlaceFile, is_count
 from lmprep.storage.files import StrPath
 from lmprep.tokenize.base import NoSeparatorError, Tokenizer
 from lmprep.tokenize.info import JSON_NAME
-from lmprep.tokenize.loading import load_tokenizer, open_saved
+from lmprep.tokenize.loading import load_tokenizer, reopened
 from lmprep.tokenize.tokenizer_json import HuggingFaceTokenizer
 
 
@@ -92,12 +91,7 @@ def with_separator(tokenizer: Tokenizer, eod_id: int, eod: str | None) -> Tokeni
         raise LmprepError(
             f"--eod {eod!r} has the id {tokenizer.info.eod_id}, not {eod_id}; give only --eod-id"
         )
-    return _reopened(tokenizer, eod_id=eod_id, ends_documents=True)
-
-
-def _reopened(tokenizer: Tokenizer, **changes: object) -> Tokenizer:
-    with TemporaryDirectory() as folder:
-        return open_saved(folder, tokenizer.save(Path(folder)).changed(**changes))
+    return reopened(tokenizer, eod_id=eod_id, ends_documents=True)
 
 
 def _without_separator(content: bytes, name: str) -> Tokenizer:
@@ -106,7 +100,7 @@ def _without_separator(content: bytes, name: str) -> Tokenizer:
     ids: list[int] = []
     with suppress(LmprepError):  # it may have no token for unknown text
         ids = tokenizer.encode("\n") or tokenizer.encode(" ")
-    return _reopened(tokenizer, eod_id=ids[-1] if ids else 0, ends_documents=False)
+    return reopened(tokenizer, eod_id=ids[-1] if ids else 0, ends_documents=False)
 
 
 def brought_tokenizer(spec: StrPath, eod: str | None, split_rule: str | None) -> Tokenizer:

@@ -42,7 +42,7 @@ from lmprep.storage.files import StrPath, hash_json
 from lmprep.storage.manifests import FileRecord
 from lmprep.storage.output_folder import OutputFolder, open_output
 from lmprep.tokenize.base import Tokenizer
-from lmprep.tokenize.loading import load_tokenizer, open_saved
+from lmprep.tokenize.loading import load_tokenizer, open_saved, with_stored_separator
 from lmprep.units import parse_count
 from lmprep.workers import Engine, Runner, task_runner, thread_runner
 
@@ -94,6 +94,8 @@ def shard(
         task_runner(workers, engine, threads=True) as runner,
     ):
         encoder = given or _carried_tokenizer(output)
+        if output.previous and eod is None and not replace:
+            encoder = with_stored_separator(encoder, output.previous.tokenizer)
         note(f"Each document ends with {encoder.separator()!r}, id {encoder.info.eod_id}")
         kept = None if replace else _same_tokenizer(output.previous, encoder)
         if chats:
