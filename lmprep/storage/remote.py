@@ -9,9 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
-import fsspec
 import tenacity
-from fsspec.utils import glob_translate
 
 from lmprep.errors import LmprepError, require
 from lmprep.storage.retry import Result, causes, http_status, is_temporary_status, retry
@@ -77,6 +75,8 @@ def _connect(protocol: str, environment: tuple[tuple[str, str], ...]) -> Any:
         options |= {"client_kwargs": client, "simple_links": False, "encoded": True}
     elif protocol == "hf":
         options["endpoint"] = dict(environment).get("HF_ENDPOINT")
+    import fsspec  # slow to load, and local files need none of it
+
     try:
         return fsspec.filesystem(protocol, **options)
     except (ImportError, ValueError) as error:
@@ -176,15 +176,20 @@ def list_objects(url: str) -> tuple[str, bool, dict[str, RemoteObject]]:
     return root, is_file, objects
 
 
+def at_or_below(wildcards: str) -> re.Pattern[str]:
+    """Matches the paths that fit `wildcards`, and those inside a folder that does."""
+    from fsspec.utils import glob_translate
+
+    return re.compile(f"(?:{glob_translate(wildcards)})|(?:{glob_translate(wildcards + '/**')})")
+
+
 def _split_glob(url: str) -> tuple[str, re.Pattern[str] | None]:
     """The folder before the first wildcard, and what paths below it must match."""
     parts = url.rstrip("/").split("/")
     fixed = next((n for n, part in enumerate(parts) if n > 2 and glob.has_magic(part)), None)
     if fixed is None:
         return url.rstrip("/"), None
-    pattern = "/".join(parts[fixed:])
-    either = f"(?:{glob_translate(pattern)})|(?:{glob_translate(pattern + '/**')})"
-    return "/".join(parts[:fixed]), re.compile(either)
+    return "/".join(parts[:fixed]), at_or_below("/".join(parts[fixed:]))
 
 
 def _pinned(url: str) -> str:

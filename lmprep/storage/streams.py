@@ -16,7 +16,6 @@ from pathlib import PurePath
 from typing import Any, BinaryIO
 
 from lmprep.errors import LmprepError
-from lmprep.storage.downloads import open_url
 from lmprep.storage.remote import RemoteObject
 
 if sys.version_info >= (3, 14):
@@ -73,6 +72,8 @@ class Location:
     def open(self, *, read_ahead: bool = True) -> BinaryIO:
         if self.is_local:
             return open(self.address, "rb")  # noqa: PTH123 (pathlib is slow for many small files)
+        from lmprep.storage.downloads import open_url  # loads fsspec
+
         extension = PurePath(self.shown).suffix[1:].lower()
         return open_url(
             RemoteObject(self.address, self.size, self.version),

@@ -1,13 +1,10 @@
 """An archive is one input. Where it is read, its members are chosen as a folder's files are."""
 
 import posixpath
-import re
 import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import islice, permutations
-
-from fsspec.utils import glob_translate
 
 from lmprep.errors import LmprepError, suggest
 from lmprep.prep.corpus import Format
@@ -18,6 +15,7 @@ from lmprep.prep.inputs.listing import Listing
 from lmprep.prep.inputs.splits import refuse_splits
 from lmprep.prep.readers.base import InputFile
 from lmprep.storage.archives import Member, entries, open_members
+from lmprep.storage.remote import at_or_below
 from lmprep.storage.streams import open_decompressed
 
 MAX_DEPTH = 2  # OpenWebText is a tar of tars
@@ -85,8 +83,7 @@ def _matching(names: Iterable[str], wanted: str) -> list[str]:
     """As on a disk, a folder that exists is no pattern."""
     if below := [name for name in names if not wanted or name.startswith(f"{wanted}/")]:
         return below
-    pattern = re.compile(f"(?:{glob_translate(wanted)})|(?:{glob_translate(wanted + '/**')})")
-    return list(filter(pattern.match, names))
+    return list(filter(at_or_below(wanted).match, names))
 
 
 def _choose(file: InputFile, listing: Listing) -> dict[str, Format]:
