@@ -2,7 +2,7 @@
 
 import dataclasses
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NotRequired, TypedDict
 
@@ -17,15 +17,13 @@ from lmprep.prep.dry_run import RuleTrial, try_on_sample
 from lmprep.prep.groups import recurating
 from lmprep.prep.groups.changes import OverwriteError
 from lmprep.prep.groups.parts import flush_names, stray_files
-from lmprep.prep.inputs.options import as_list, check_choice
+from lmprep.prep.inputs.options import Named, as_list, check_choice
 from lmprep.prep.inputs.sources import find_inputs
 from lmprep.prep.updating import report
 from lmprep.progress import warn
 from lmprep.storage.files import StrPath
 from lmprep.storage.output_folder import OutputFolder, open_output
 from lmprep.workers import Engine, task_runner
-
-Named = str | Sequence[str] | Mapping[str, StrPath]  # "NAME=VALUE", several, or a dict
 
 _WORTH_PROCESSES_BYTES = 16 << 20
 _TRIED_DOCUMENTS = 16

@@ -1,6 +1,7 @@
 """All the stages in a row, in one folder."""
 
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +10,21 @@ from lmprep.curriculum.planning.shard_checks import expects_bos
 from lmprep.curriculum.recipe.tables import Overrides, RecipeError, override_list
 from lmprep.curriculum.starter.first_recipe import init_recipe, published_model
 from lmprep.errors import LmprepError
-from lmprep.prep.inputs.options import Paths
+from lmprep.prep.inputs.options import Named, Paths, as_list
 from lmprep.progress import note
 from lmprep.shards.manifest import ShardsManifest
 from lmprep.shards.write.shard import shard
 from lmprep.storage.files import StrPath
 from lmprep.storage.manifests import folder_kind
 from lmprep.tokenize.training import train_tokenizer
-from lmprep.tools.rerun import Stages, TokenizerChoice, check_rerun, check_same_model, note_sizing
+from lmprep.tools.rerun import (
+    Stages,
+    TokenizerChoice,
+    check_rerun,
+    check_same_model,
+    check_same_stages,
+    note_sizing,
+)
 from lmprep.train.result import TrainResult
 from lmprep.units import format_count, parse_count
 
@@ -25,6 +33,11 @@ def run(
     inputs: Paths,
     out: StrPath,
     *,
+    filter: str | Sequence[str] = (),
+    edit: str | Sequence[str] = (),
+    score: Named = (),
+    bucket: Named = (),
+    rules: StrPath | None = None,
     tokenizer: StrPath | None = None,
     split_rule: str | None = None,
     vocab_size: int | str | None = None,
@@ -39,26 +52,33 @@ def run(
     """From text to a model: makes `out`/{corpus,tokenizer,shards,recipe.toml,run}.
 
     Without `tokenizer`, that of the `pretrained` model is used, or else one is trained. Other
-    options are those of `ingest`, `shard`, `init_recipe` and `train_model`. A second call resumes,
-    and keeps the recipe with any edits; one that asks for another run is refused. Returns what
-    `train_model` does.
+    options are those of `ingest`, `curate` (which adds `out`/curated), `shard`, `init_recipe` and
+    `train_model`. A second call resumes, and keeps the recipe with any edits; one that asks for
+    another run is refused. Returns what `train_model` does.
     """
     budget = None if max_tokens is None else parse_count(max_tokens)
     size = None if vocab_size is None else parse_count(vocab_size)
     choice = _checked_choice(TokenizerChoice(tokenizer, split_rule, size), pretrained)
     stages, replace = Stages.inside(out), bool(ingest_options.get("replace"))
-    corpus, shards, recipe, run_folder = stages.corpus, stages.shards, stages.recipe, stages.run
+    shards, recipe, run_folder = stages.shards, stages.recipe, stages.run
+    curation = {"filter": filter, "edit": edit, "score": score, "bucket": bucket, "rules": rules}
+    curation = {name: value for name, value in curation.items() if value}
     sizes: dict[str, Any] = {"preset": preset, "max_tokens": budget}
     begun = folder_kind(run_folder)
     if begun or not replace:
         check_same_model(stages, pretrained)
     if pretrained is not None:
         choice = _for_published(choice, stages, pretrained, preset)
+    check_same_stages(stages, curates=bool(curation), replace=replace)
     check_rerun(stages, inputs, ingest_options, choice, **sizes)
 
-    sources = lmprep.ingest(inputs, corpus, **ingest_options)["sources"]
-    kept = sum(counts["kept"] for counts in sources.values())
-    note(f"{corpus}: {kept:,} {'document' if kept == 1 else 'documents'} in {', '.join(sources)}")
+    shared = ingest_options.keys() & {"workers", "engine", "replace", "prune"}
+    options = {key: ingest_options[key] for key in shared}
+    if curation:
+        corpus = _curated(inputs, stages, ingest_options, curation | options)
+    else:
+        corpus = stages.corpus
+        _note_kept(corpus, lmprep.ingest(inputs, corpus, **ingest_options)["sources"])
 
     tokenizer = choice.tokenizer
     if tokenizer is None and not choice.from_shards:
@@ -70,8 +90,6 @@ def run(
             trained = train_tokenizer(corpus, tokenizer, vocab_size=size, replace=replace)
             note(f"{tokenizer}: {trained['vocab_size']:,} pieces")
 
-    shared = ingest_options.keys() & {"workers", "engine", "replace", "prune"}
-    options = {key: ingest_options[key] for key in shared}
     options |= {"split_rule": choice.split_rule, "bos": choice.bos, "allow_lossy": allow_lossy}
     made = shard(corpus, shards, tokenizer=tokenizer, chat_template=chat_template, **options)
     note(f"{shards}: {format_count(made['tokens'])} tokens")
@@ -90,6 +108,29 @@ def run(
             raise
         command = stages.amend_command(*override_list(overrides))
         raise LmprepError(f"{error}\n`lmprep run` only resumes. To amend:\n  {command}") from None
+
+
+def _note_kept(corpus: Path, sources: Mapping[str, Any]) -> None:
+    kept = sum(counts["kept"] for counts in sources.values())
+    names = [name for source, c in sources.items() for name in (source, *c.get("moved", ()))]
+    note(f"{corpus}: {kept:,} {'document' if kept == 1 else 'documents'} in {', '.join(names)}")
+
+
+def _curated(
+    inputs: Paths, stages: Stages, ingest_options: dict[str, Any], curation: dict[str, Any]
+) -> Path:
+    """Duplicates go last, or a copy could give way to one that a rule then drops."""
+    from lmprep.prep.curation.expressions import Expression  # loads polars
+    from lmprep.prep.curation.scorers import Scorer
+
+    scores = {Scorer.parse(each).name for each in as_list(curation.get("score"))}
+    where = as_list(ingest_options.get("where"))
+    later = [sql for sql in where if scores & set(Expression.parse(sql, "--where").columns)]
+    first = ingest_options | {"where": [sql for sql in where if sql not in later]}
+    curation = curation | {"where": later, "dedup": first.pop("dedup", "none")}
+    _note_kept(stages.corpus, lmprep.ingest(inputs, stages.corpus, **first)["sources"])
+    _note_kept(stages.curated, lmprep.curate(stages.corpus, stages.curated, **curation)["sources"])
+    return stages.curated
 
 
 def _checked_choice(flags: TokenizerChoice, pretrained: StrPath | None) -> TokenizerChoice:

@@ -32,6 +32,7 @@ class Stages:
     """The paths in the folder of `lmprep run`."""
 
     corpus: Path
+    curated: Path  # only with the flags of `curate`
     tokenizer: Path
     shards: Path
     recipe: Path
@@ -39,7 +40,7 @@ class Stages:
 
     @classmethod
     def inside(cls, out: StrPath) -> "Stages":
-        names = "corpus", "tokenizer", "shards", "recipe.toml", "run"
+        names = "corpus", "curated", "tokenizer", "shards", "recipe.toml", "run"
         return cls(*(Path(out, name) for name in names))
 
     def amend_command(self, *overrides: str) -> str:
@@ -95,6 +96,21 @@ def check_same_model(stages: Stages, pretrained: StrPath | None) -> None:
         raise LmprepError(
             f"{stages.recipe} was not made with --pretrained {pretrained}; give the earlier flags "
             "to resume, or name a new folder with -o"
+        )
+
+
+def check_same_stages(stages: Stages, *, curates: bool, replace: bool) -> None:
+    """`curate` itself refuses other flags than its output was made with."""
+    out, flags = stages.recipe.parent, "--filter, --edit, --score, --bucket and --rules"
+    if folder_kind(stages.curated) and not curates:
+        raise LmprepError(
+            f"{out} was made with some of {flags}; give the earlier ones to resume, or name a new "
+            "folder with -o"
+        )
+    if curates and not (replace or folder_kind(stages.curated)) and folder_kind(stages.shards):
+        raise LmprepError(
+            f"{out} was made without {flags}; leave them out to resume, or name a new "
+            "folder with -o"
         )
 
 
@@ -171,9 +187,11 @@ def check_rerun(
         if begun:
             named = ["--tokenizer", choice.tokenizer or stages.tokenizer] * (not choice.from_shards)
             flags = named + ["--bos"] * choice.bos
+            curated = [stages.curated] if folder_kind(stages.curated) else []
             commands = [
                 _command("ingest", "NEW_SOURCE=PATH", "-o", stages.corpus),
-                _command("shard", stages.corpus, *flags, "-o", stages.shards),
+                *(_command("curate", stages.corpus, "-o", c, "EARLIER_FLAGS") for c in curated),
+                _command("shard", *(curated or [stages.corpus]), *flags, "-o", stages.shards),
                 stages.amend_command("train.tokens=N"),
             ]
             fix += f". To train on, add them as a new source:{listed(commands)}"

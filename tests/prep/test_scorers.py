@@ -85,3 +85,7 @@ def test_a_fasttext_model_gives_its_probability_of_the_label(folder):
     for spec in ("model.bin", "model.bin:best"):
         with pytest.raises(LmprepError, match="choose from hq, lq"):
             Scorer.parse(f"q={spec}").check()
+    (folder / "train.txt").write_text("__label__lq good fine nice\n__label__hq bad awful\n" * 50)
+    model = fasttext.train_supervised("train.txt", dim=10, lr=1.0, thread=11, verbose=0)
+    model.save_model("model.bin")
+    assert Scorer.parse("q=model.bin:hq").score(TEXTS)[0].as_py() < 0.5  # not the one in memory

@@ -5,6 +5,7 @@ import json
 import pytest
 
 import lmprep
+from lmprep.errors import LmprepError
 from tests.prep.helpers import parquet, prose, write
 
 TEXTS = [f"<b>row{row}</b> {text}" for row, text in enumerate(prose(0, 300))]
@@ -51,3 +52,31 @@ def test_the_report_shows_dropped_text_only_when_asked(scored, tmp_path):
     assert not any(text.split(maxsplit=1)[1][:30] in html for text in TEXTS)
     lmprep.report("chosen", page, examples="corpus")
     assert "&lt;b&gt;row1&lt;/b&gt;" in page.read_text() and "<b>" not in page.read_text()
+
+
+def is_odd(texts):
+    return [int(text.partition("</b>")[0][-1]) % 2 for text in texts]
+
+
+@pytest.mark.slow
+def test_run_curates_and_resumes_only_with_the_same_flags(scored, command):
+    flags = "--tokenizer", "bytes", "--max-tokens", "4k", "--set", "model.preset=tiny"
+    run = "run", "web=web.parquet", "-o", "out", *flags, "--keep-field=score", "--where=score > 1"
+    curation = "--score", f"odd={__name__}:is_odd", "--where", "odd = 1", "--bucket"
+    for _ in range(2):
+        result = json.loads(command(*run, *curation, "top=score >= 4", "--json").stdout)
+        assert list(result["ledger"]["sources"]) == ["web", "web-top"]
+    found = {(each["source"], each["row"] % 6) for each in lmprep.documents("out/shards")}
+    assert found == {("web", 3), ("web-top", 5)}
+    with pytest.raises(LmprepError, match="some of --filter"):
+        lmprep.run({"web": scored}, "out")
+    options = {"keep_field": "score", "where": ["score > 1", "odd = 1"], "tokenizer": "bytes"}
+    with pytest.raises(LmprepError, match="another --bucket"):
+        lmprep.run({"web": scored}, "out", score={"odd": f"{__name__}:is_odd"}, **options)
+
+
+def test_run_does_not_curate_under_shards_that_were_made_without(scored):
+    lmprep.ingest({"web": scored}, "out/corpus")
+    lmprep.shard("out/corpus", "out/shards", tokenizer="bytes")
+    with pytest.raises(LmprepError, match="made without --filter"):
+        lmprep.run({"web": scored}, "out", filter="gopher", tokenizer="bytes")

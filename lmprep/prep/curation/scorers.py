@@ -6,7 +6,7 @@ import math
 import re
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ class Scorer:
     name: str
     spec: str  # MODEL.bin:LABEL or module:function
     folder: Path  # where the command ran, which a relative path or a module is looked for in
+    changed_ns: int = 0  # of the model's file, so that a loaded model is not taken for a newer one
 
     @classmethod
     def parse(cls, argument: str) -> "Scorer":
@@ -37,9 +38,11 @@ class Scorer:
                 "NAME=module:function, with letters, digits and _ in NAME"
             )
         scorer = cls(name, spec, Path.cwd())
-        if (model := scorer._model()) and not model[0].is_file():
+        if not (model := scorer._model()):
+            return scorer
+        if not model[0].is_file():
             raise scorer._error(f"there is no file {model[0]}")
-        return scorer
+        return replace(scorer, changed_ns=model[0].stat().st_mtime_ns)
 
     def check(self) -> None:
         """Load it, so that a fault shows before anything is written."""

@@ -12,6 +12,7 @@ from lmprep.storage.files import StrPath
 
 Paths = StrPath | Sequence[StrPath] | Mapping[str, StrPath | Sequence[StrPath]]
 BySource = str | Sequence[str] | Mapping[str, str | Sequence[str]]
+Named = str | Sequence[str] | Mapping[str, StrPath]  # "NAME=VALUE", several, or a dict
 
 
 def as_list(values: Paths | None) -> list[str]:

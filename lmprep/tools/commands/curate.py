@@ -34,7 +34,7 @@ where_option = click.option(
 )
 
 
-def _one_thread_a_worker() -> None:
+def one_thread_a_worker() -> None:
     """Workers fill the cores. polars reads this when it is imported, in them too."""
     os.environ.setdefault("POLARS_MAX_THREADS", "1")
 
@@ -59,7 +59,7 @@ def stats_command(corpus: Path, as_json: bool, **options: Any) -> None:
     Example:
       lmprep stats corpus --column score --by lang
     """
-    _one_thread_a_worker()
+    one_thread_a_worker()
     result = lmprep.stats(corpus, **options)
     if as_json:
         return print_json(result)
@@ -140,7 +140,7 @@ def curate_command(corpus: Path, out: Path | None, as_json: bool, **options: Any
     Example:
       lmprep curate corpus -o chosen --filter gopher --bucket top='score >= 4'
     """
-    _one_thread_a_worker()
+    one_thread_a_worker()
     is_new = out is not None and not (out / MANIFEST_NAME).exists()
     result = lmprep.curate(corpus, out, **options)
     if as_json:

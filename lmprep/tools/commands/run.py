@@ -8,6 +8,7 @@ import click
 import lmprep
 from lmprep.curriculum.accounting.ledger_tables import sources_table
 from lmprep.progress import printable
+from lmprep.tools.commands.curate import curate_command, one_thread_a_worker
 from lmprep.tools.commands.flags import (
     PATH,
     allow_lossy_option,
@@ -22,11 +23,13 @@ from lmprep.tools.commands.train import exit_if_signalled, print_summary, result
 from lmprep.tools.demo import write_demo_text
 
 _INGEST_PARAMETERS = [p for p in ingest_command.params if p.name not in ("out", "as_json")]
+_CURATE_FLAGS = "filter", "edit", "score", "bucket", "rules"
+_CURATE_PARAMETERS = [p for p in curate_command.params if p.name in _CURATE_FLAGS]
 _DEMO_VOCAB_SIZE = 2048
 _DEMO_TOKENS = "500k"  # about a minute on two CPU cores
 
 
-@click.command("run", params=_INGEST_PARAMETERS)
+@click.command("run", params=_INGEST_PARAMETERS + _CURATE_PARAMETERS)
 @click.option("-o", "--out", type=PATH, required=True, help="The folder for all the stages.")
 @click.option("--tokenizer", type=click.Path(), help="As for `shard`.  [default: train one]")
 @split_rule_option
@@ -41,15 +44,17 @@ _DEMO_TOKENS = "500k"  # about a minute on two CPU cores
 @set_option
 @json_option
 def run_command(inputs: tuple[str, ...], out: Path, as_json: bool, **options: Any) -> None:
-    """Ingest, tokenize, shard, plan and train in one go.
+    """Ingest, curate, tokenize, shard, plan and train in one go.
 
-    Makes OUT/{corpus,tokenizer,shards,recipe.toml,run}. Run it again to resume.
+    Makes OUT/{corpus,tokenizer,shards,recipe.toml,run}, and OUT/curated if a flag of `curate`
+    is given. Run it again to resume.
 
     \b
     Examples:
       lmprep run input.txt -o out
       lmprep run notes/ --pretrained HuggingFaceTB/SmolLM2-135M -o out
     """
+    one_thread_a_worker()
     result = result_of(lambda: lmprep.run(inputs, out, **options))
     (print_json if as_json else print_summary)(result)
     exit_if_signalled(result)

@@ -46,11 +46,11 @@ def source_colours(sizes: Mapping[str, int]) -> dict[str, str]:
     return dict(zip((name for name in sizes if name in largest), _PALETTE, strict=False))
 
 
-def _short(name: str) -> str:
+def short_name(name: str) -> str:
     return printable(name if len(name) <= 18 else f"{name[:17]}…")
 
 
-def _svg(draw: Callable[[Axes], None], x_label: str, y_label: str) -> Html:
+def svg(draw: Callable[[Axes], None], x_label: str, y_label: str) -> Html:
     text = io.StringIO()
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
@@ -71,7 +71,7 @@ def _draw_timeline(axes: Axes, timeline: Timeline) -> None:
         first, last = phase["first_step"] - 1, phase["last_step"]
         if first:
             axes.axvline(first, color=_INK, linewidth=0.6)
-        name = _short(phase["name"])
+        name = short_name(phase["name"])
         if len(name) <= 64 * (last - first) / steps:  # else it would run into its neighbours
             place = axes.get_xaxis_transform()
             axes.text((first + last) / 2, 1.02, name, transform=place, ha="center", fontsize=9)
@@ -108,7 +108,7 @@ def loss_chart(
         for kind, steps in timeline.marks.items()
     )
     remark = f"Dotted lines: {marks}." if marks else ""
-    return chart(title, _svg(draw, "step", "nats per token"), shown, remark)
+    return chart(title, svg(draw, "step", "nats per token"), shown, remark)
 
 
 def mixture_chart(timeline: Timeline, colours: Mapping[str, str]) -> Html:
@@ -128,7 +128,7 @@ def mixture_chart(timeline: Timeline, colours: Mapping[str, str]) -> Html:
         axes.set_ylim(0, 100)
         _draw_timeline(axes, timeline._replace(marks={}))
 
-    return chart("Mixture", _svg(draw, "step", "% of windows"), colours)
+    return chart("Mixture", svg(draw, "step", "% of windows"), colours)
 
 
 def epochs_chart(sources: Mapping[str, SourceAccount], caps: Mapping[str, float]) -> Html:
@@ -143,11 +143,11 @@ def epochs_chart(sources: Mapping[str, SourceAccount], caps: Mapping[str, float]
         axes.barh(places - 0.17, epochs, 0.34, color=colours["epochs"])
         axes.barh(places + 0.17, coverage, 0.34, color=colours["coverage"])
         axes.plot([caps[name] for name in names], places, "|", color=_INK, markersize=14, mew=2)
-        axes.set_yticks(places, [_short(name) for name in names])
+        axes.set_yticks(places, [short_name(name) for name in names])
         axes.set_ylim(max(len(names), 4) - 0.5, -0.5)
 
     remark = f"The {len(names)} sources nearest their caps." if len(names) < len(sources) else ""
-    return chart("Epochs and coverage against caps", _svg(draw, "epochs", ""), colours, remark)
+    return chart("Epochs and coverage against caps", svg(draw, "epochs", ""), colours, remark)
 
 
 def lengths_chart(
@@ -166,4 +166,4 @@ def lengths_chart(
         axes.xaxis.set_major_formatter(lambda value, _: format_count(value))
         axes.minorticks_off()
 
-    return chart("Document lengths", _svg(draw, unit, "% of the source"), shown, remark)
+    return chart("Document lengths", svg(draw, unit, "% of the source"), shown, remark)

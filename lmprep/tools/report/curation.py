@@ -81,12 +81,12 @@ def _funnel_chart(corpus: CorpusManifest, steps: Mapping[str, int]) -> Html:
         places = range(len(bars))
         axes.barh(places, left, 0.7, color=_KEPT)
         axes.barh(places, lost, 0.7, left=left, color=_DROPPED)
-        axes.set_yticks(places, [charts._short(name) for name, _ in bars])
+        axes.set_yticks(places, [charts.short_name(name) for name, _ in bars])
         axes.set_ylim(max(len(bars), 4) - 0.5, -0.5)
         axes.locator_params(axis="x", integer=True, nbins=5)
 
     colours = {"left": _KEPT, "dropped": _DROPPED}
-    return chart("Documents after each step", charts._svg(draw, "documents", ""), colours)
+    return chart("Documents after each step", charts.svg(draw, "documents", ""), colours)
 
 
 def _histograms(folder: Path, corpus: CorpusManifest, curation: Curation) -> Iterator[Html]:
@@ -146,7 +146,7 @@ def _histogram(
         f"Dashed: the threshold, {' and '.join(f'{limit:,g}' for limit in limits)}. A sample of "
         "the documents that got this far; the outermost 1% are in the end bins."
     )
-    drawing = charts._svg(draw, printable(column[:40]), "% of the source")
+    drawing = charts.svg(draw, printable(column[:40]), "% of the source")
     return chart(f"{test}: {column}", drawing, shown, remark)
 
 
