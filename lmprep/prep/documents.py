@@ -1,6 +1,7 @@
 """The documents of a corpus in arrival order, and those that were dropped, for `cat`."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict, cast
 
@@ -15,6 +16,7 @@ from lmprep.progress import note
 from lmprep.storage.files import StrPath
 
 _ROW_BITS = 40
+_FEW_ROWS = 64
 
 
 class CorpusDocument(TypedDict):
@@ -56,6 +58,15 @@ def _arrival_keys(inputs: dict[str, int], batches: Sequence[pa.RecordBatch]) -> 
     return keys
 
 
+def _interleaved(batches: list[pa.RecordBatch], keys: list[np.ndarray]) -> pa.RecordBatch:
+    """Two batches as one, in the order of their keys."""
+    if len(keys[1]) > _FEW_ROWS:
+        return pa.concat_batches(batches).take(np.argsort(np.concatenate(keys), stable=True))
+    edges = pairwise([0, *np.searchsorted(keys[0], keys[1], side="right"), len(keys[0])])
+    pieces = [(batches[0][a:b], batches[1][n : n + 1]) for n, (a, b) in enumerate(edges)]
+    return pa.concat_batches(list(chain.from_iterable(pieces)))  # copies the text once, not twice
+
+
 def group_batches(
     folder: Path, group: Group, splits: Sequence[str] = SPLITS
 ) -> Iterator[pa.RecordBatch]:
@@ -68,7 +79,7 @@ def group_batches(
         last = min(key[-1] for key in keys)
         keys = [key[key <= last] for key in keys]
         due = [head.slice(0, len(key)) for head, key in zip(heads.values(), keys, strict=True)]
-        yield pa.concat_batches(due).take(np.argsort(np.concatenate(keys), stable=True))
+        yield _interleaved(due, keys)
         rests = zip(heads.items(), map(len, due), strict=True)
         heads = {s: rest for (s, head), n in rests if (rest := head.slice(n) or next(s, None))}
     for stream, head in heads.items():

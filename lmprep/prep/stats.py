@@ -41,7 +41,7 @@ class _Query:
             columns = Columns(batch, {"source": part.source, "split": part.split})
             wanted = np.ones(len(batch), bool)
             if self.where:
-                wanted, more = columns.test(self.where)
+                wanted, more, _ = columns.test(self.where)
                 nulls += more
             values = {name: columns.values(each, wanted) for name, each in self.columns.items()}
             sizes = text_sizes(batch["text"])[wanted]

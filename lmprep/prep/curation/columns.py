@@ -16,6 +16,7 @@ from lmprep.prep.curation.signals.registry import SIGNALS, Signals
 class Verdict(NamedTuple):
     passed: np.ndarray  # by document; false for those that were not asked about
     nulls: int  # how often the condition was null, which counts as false
+    read: dict[str, pl.Series]  # the columns that it named, for the documents asked about
 
 
 def column_names(sources: Iterable[CorpusSource]) -> set[str]:
@@ -54,8 +55,8 @@ class Columns:
         asked = np.ones(len(self.batch), bool) if wanted is None else wanted
         passed = np.zeros(len(asked), bool)
         if not asked.any():
-            return Verdict(passed, 0)
+            return Verdict(passed, 0, {})
         columns = {name: self.get(name, wanted) for name in condition.columns}
         truth = condition.truth(columns, int(asked.sum()))
         passed[asked] = (truth.fill_null(False) if truth.has_nulls() else truth).to_numpy()
-        return Verdict(passed, truth.null_count())
+        return Verdict(passed, truth.null_count(), columns)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -18,8 +19,8 @@ from lmprep.prep.curation.rules import bucket_condition, bucket_source, rule_con
 from lmprep.prep.curation.scorers import Scorer
 from lmprep.prep.texts import text_sizes
 
-# Is told of each test: its name, its condition, the columns, and the documents that reached it.
-Observer = Callable[[str, Expression, Columns, np.ndarray], None]
+# Is told of each test: its name, its condition, what it read, and the documents that reached it.
+Observer = Callable[[str, Expression, dict[str, pl.Series], np.ndarray], None]
 
 
 @dataclass(frozen=True)
@@ -114,9 +115,9 @@ class Curator:
     def _test(
         self, name: str, condition: Expression, columns: Columns, asked: np.ndarray
     ) -> np.ndarray:
-        passed, nulls = columns.test(condition, asked)
+        passed, nulls, read = columns.test(condition, asked)
         if nulls:
             self.nulls[name] += nulls
         if self._observe:
-            self._observe(name, condition, columns, asked)
+            self._observe(name, condition, read, asked)
         return passed

@@ -56,7 +56,8 @@ def _refilled(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     waiting: list[pa.RecordBatch] = []
     for batch in batches:
         waiting.append(batch)
-        if sum(each.nbytes for each in waiting) >= ROW_GROUP_BYTES // 2:
+        enough = 2 * ROW_GROUP_BYTES if len(waiting) > 1 else ROW_GROUP_BYTES // 2
+        if sum(each.nbytes for each in waiting) >= enough:
             yield pa.concat_batches(waiting) if len(waiting) > 1 else batch
             waiting = []
     if waiting:
@@ -79,7 +80,7 @@ class _Pass(ExitStack):
             for earlier in read_list(start_folder, file):
                 writer.add(earlier)
         self._stride, self._seen = -(-start.counts.read // MEASURED_DOCUMENTS), 0
-        self._measured: dict[tuple[str, str], list[pl.Series]] = defaultdict(list)
+        self._measured: dict[tuple[str, str], list[np.ndarray]] = defaultdict(list)
 
     def drop(self, batch: pa.RecordBatch, reasons: list[str], codes: np.ndarray) -> np.ndarray:
         """Count and list the documents with a code. Returns which stay."""
@@ -90,16 +91,18 @@ class _Pass(ExitStack):
             self._drop_list.add(drop_rows(self._start.source, batch, reasons, codes))
         return codes < 0
 
-    def _measure(self, test: str, rule: Expression, columns: Columns, asked: np.ndarray) -> None:
+    def _measure(
+        self, test: str, rule: Expression, read: dict[str, pl.Series], asked: np.ndarray
+    ) -> None:
         """Every few documents' values, of the columns that the test has computed anyway."""
-        chosen = asked & ((np.arange(len(asked)) + self._seen) % self._stride == 0)
+        chosen = (np.flatnonzero(asked) + self._seen) % self._stride == 0
         for name in dict(rule.thresholds) if chosen.any() else ():
-            if (values := columns.get(name, chosen)).dtype.is_numeric():
-                self._measured[test, name].append(values)
+            if read[name].dtype.is_numeric():
+                self._measured[test, name].append(read[name].to_numpy()[chosen].astype(float))
 
     def _finish_measures(self) -> FileRecord | None:
         for (test, name), pieces in self._measured.items():
-            values = pl.concat(pieces).cast(pl.Float64).rechunk().to_arrow()
+            values = np.concatenate(pieces)
             same = {"test": test, "column": name, "documents": self._stride}
             rows = {key: pa.repeat(value, len(values)) for key, value in same.items()}
             self._measures.add(pa.record_batch(rows | {"value": values}))

@@ -54,7 +54,7 @@ def _condition(where: str, source: str) -> Condition:
     from lmprep.prep.curation.expressions import Expression
 
     condition = Expression.parse(where, f"for the source {source!r}, --where")
-    return lambda batch, asked: Columns(batch, {"source": source}).test(condition, asked)
+    return lambda batch, asked: Columns(batch, {"source": source}).test(condition, asked)[:2]
 
 
 def reason_codes(drops: dict[str, np.ndarray], start: int, rows: int) -> np.ndarray:

@@ -12,7 +12,7 @@ from lmprep.prep.curation.signals.words.characters import (
     kernel,
     read_character,
 )
-from lmprep.prep.curation.signals.words.splitting import read_only_buffers
+from lmprep.prep.curation.signals.words.splitting import read_only_buffers, room_for
 
 _EACH_BYTE, _HIGH_BITS = 0x0101010101010101, 0x8080808080808080
 
@@ -26,7 +26,7 @@ def prose_lines(
     """
     data, bounds = read_only_buffers(texts)
     is_mark = np.isin(np.arange(256), list(marks.encode()))
-    chars, ends = np.empty(len(data), np.uint8), np.empty(len(data) // fewest_words + 1, np.int64)
+    chars, ends = room_for(len(data), np.uint8), room_for(len(data) // fewest_words + 1, np.int64)
     counts, ends[0] = np.zeros(len(bounds), np.int64), 0
     limits = fewest_words, longest_word
     _copy_lines(data, bounds, character_kinds(), is_mark, *limits, chars, ends, counts[1:])

@@ -42,12 +42,17 @@ def read_only_buffers(texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     return data, bounds
 
 
+def room_for(count: int, dtype: type) -> np.ndarray:
+    """From Arrow's pool, which reuses its pages. NumPy would get new ones for each batch."""
+    return np.frombuffer(pa.allocate_buffer(count * np.dtype(dtype).itemsize), dtype)
+
+
 def split_words(texts: pa.Array, rows: np.ndarray) -> Words:
     """The words of these rows, which ascend. Other texts get none."""
     data, bounds = read_only_buffers(texts)
     sizes = np.diff(bounds)[rows]
-    words = np.empty(sizes.sum(), np.int64)  # room for one a byte; only what is used takes memory
-    run = np.empty(sizes.max(initial=0) + 1, np.int64)
+    words = room_for(sizes.sum(), np.int64)  # one a byte; only what is used takes memory
+    run = room_for(sizes.max(initial=0) + 1, np.int64)
     counts = np.zeros(len(bounds), np.int64)
     _split_texts(data, bounds, rows, character_kinds(), irregular_table(), run, words, counts[1:])
     return Words(words, counts.cumsum())
