@@ -22,13 +22,15 @@ TOKENS = 200_000_000  # a second or two, so that opening the stream hardly count
 Pair = tuple[torch.Tensor, torch.Tensor]
 
 
-def stream_of(shards: Path, batch_size: int, seq_len: int, tokens: int) -> BatchStream:
+def stream_of(
+    shards: Path, batch_size: int, seq_len: int, tokens: int, packing: str = "windows"
+) -> BatchStream:
     recipe = shards.parent / "batches.toml"
     recipe.write_text(
         f'data = {{ shards = "{shards.name}", seq_len = {seq_len}, max_epochs = 1000 }}\n'
         f"train = {{ tokens = {tokens}, batch_size = {batch_size} }}\n"
     )
-    return open_stream(recipe, overrides=["data.warn_epochs=0"])
+    return open_stream(recipe, overrides=["data.warn_epochs=0", f"data.packing={packing}"])
 
 
 def flat_copy(stream: BatchStream, path: Path) -> tuple[np.ndarray, np.ndarray]:

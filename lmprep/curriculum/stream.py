@@ -11,15 +11,19 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from lmprep.curriculum.accounting.ledger import Ledger, ledger_at
-from lmprep.curriculum.accounting.run_folder import ShardPaths, StoredRun
+from lmprep.curriculum.accounting.record import RankLog, StoredRecord, begin_record, open_accounted
+from lmprep.curriculum.accounting.run_folder import ShardPaths
 from lmprep.curriculum.accounting.run_recipe import shards_override
 from lmprep.curriculum.order.addresses import Addresses, addresses, step_ranges, step_rows
 from lmprep.curriculum.order.curriculum import Curriculum
-from lmprep.curriculum.order.rows import RowTokens, read_rows
+from lmprep.curriculum.order.digest import rows_digest
+from lmprep.curriculum.order.rows import PAD_TARGET, RowTokens, read_rows
 from lmprep.curriculum.planning.prepare import prepare
 from lmprep.curriculum.recipe.tables import Overrides, RecipeLike, override_list
 from lmprep.errors import LmprepError
 from lmprep.progress import warn
+from lmprep.storage.files import StrPath
+from lmprep.storage.manifests import folder_kind
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,13 +35,34 @@ class Batch:
     """
 
     input_ids: torch.Tensor  # int64 [rows, seq_len]; padding is 0
-    target_ids: torch.Tensor  # int64 [rows, seq_len]; padding and masked targets are -100
+    target_ids: torch.Tensor  # int64 [rows, seq_len]; padding and untrained targets are -100
     source_ids: torch.Tensor  # int64 [rows]; indexes `stream.sources`
     resets: torch.Tensor  # bool [rows]; False where a row continues its text of the step before
     step: int  # from 1
     first_row: int  # of these rows, among those of all ranks
     first_sample: int  # the sample number of that row
-    masked_tokens: int = 0  # the targets that are -100 for lying outside the assistant's turns
+    # For `bestfit`: like `input_ids`, each token's place in its document. Padding is 0.
+    position_ids: torch.Tensor | None = None
+    withheld_tokens: int = 0  # the targets that are -100 for `data.withhold`
+    masked_tokens: int = 0  # the others that are -100 for lying outside the assistant's turns
+    _otherwise_trained: int = 0
+
+    @property
+    def trained_tokens(self) -> int:
+        return int(np.count_nonzero(self.target_ids.numpy() != PAD_TARGET))
+
+    @property
+    def tokens(self) -> int:
+        """The targets that were sampled."""
+        return self.trained_tokens + self.withheld_tokens + self.masked_tokens
+
+    @property
+    def loss_divisor(self) -> int:
+        """The trained targets, had none been withheld: so the others weigh as they would have."""
+        return self.trained_tokens + self._otherwise_trained
+
+    def digest(self) -> int:
+        return rows_digest(self.input_ids.numpy(), self.target_ids.numpy(), self.first_sample)
 
     def __iter__(self) -> Iterator[Any]:
         yield from (self.input_ids, self.target_ids, self.source_ids, self.resets)
@@ -53,18 +78,17 @@ class Batch:
             raise KeyError(index)
         return getattr(self, index)
 
-    def keys(self) -> tuple[str, str]:
+    def keys(self) -> tuple[str, ...]:
         """What a model is called with, so `model.training_loss(**batch)` works."""
-        return "input_ids", "target_ids"
+        return "input_ids", "target_ids", *["position_ids"] * (self.position_ids is not None)
 
     def items(self) -> list[tuple[str, torch.Tensor]]:
-        return list(zip(self.keys(), (self.input_ids, self.target_ids), strict=True))
+        return [(key, self[key]) for key in self.keys()]
 
     def pin_memory(self) -> "Batch":
         """What a `DataLoader` with `pin_memory=True` calls."""
-        return replace(
-            self, input_ids=self.input_ids.pin_memory(), target_ids=self.target_ids.pin_memory()
-        )
+        pinned: dict[str, Any] = {key: tensor.pin_memory() for key, tensor in self.items()}
+        return replace(self, **pinned)
 
 
 class BatchStream(IterableDataset[Batch]):
@@ -87,6 +111,7 @@ class BatchStream(IterableDataset[Batch]):
         self.sources = list(curriculum.plan.sources)
         self.steps = curriculum.plan.steps  # of the whole run
         self.vocab_size = curriculum.vocab_size
+        self.log: RankLog | None = None  # if it keeps a record
 
     def __len__(self) -> int:
         return self.steps - self.start_step
@@ -101,8 +126,18 @@ class BatchStream(IterableDataset[Batch]):
             steps = steps[worker.id :: worker.num_workers]
         # A forked worker must not touch CUDA; its DataLoader pins instead.
         pinned = worker is None and torch.cuda.is_available()
+        if self.log and worker:
+            raise LmprepError(
+                "a DataLoader's workers take batches before the loop does, which a record cannot "
+                "tell; pass num_workers=0. The stream reads ahead by itself"
+            )
+        if self.log:
+            self.log.cut_to(self.start_step)
         for piece, rows, tokens in self._read_ahead(steps):
-            yield from self._batches(piece, rows, tokens, pinned)
+            for batch in self._batches(piece, rows, tokens, pinned):
+                if self.log:
+                    self.log.append(batch.step, batch.tokens, batch.digest())
+                yield batch
 
     def _read(self, steps: range) -> tuple[range, Addresses, RowTokens]:
         rows = addresses(self.curriculum, steps, self.rank, self.world_size)
@@ -144,8 +179,15 @@ class BatchStream(IterableDataset[Batch]):
                 step,
                 first_row,
                 sample + first_row,
-                masked_tokens=tokens.masked_tokens(slice(start, stop)),
+                _positions(tokens, slice(start, stop)),
+                *tokens.left_out_totals(slice(start, stop)),
             )
+
+
+def _positions(tokens: RowTokens, rows: slice) -> torch.Tensor | None:
+    if tokens.positions is None:
+        return None
+    return torch.from_numpy(tokens.positions[rows].astype(np.int64))
 
 
 def _tensors(tokens: RowTokens, rows: slice, pinned: bool) -> tuple[torch.Tensor, torch.Tensor]:
@@ -166,20 +208,38 @@ def open_stream(
     *,
     overrides: Overrides = (),
     shards: ShardPaths = (),
+    record: StrPath | None = None,
+    amend: bool = False,
 ) -> BatchStream:
     """The batches of a recipe, or of a run folder's stored plan, for your own training loop.
 
     Each batch is this rank's rows of one step; the ranks in order make the whole step. To resume,
     on any number of ranks, pass the steps already done as `start_step`: there is no other state.
     `recipe` and `overrides` are as for `plan`. `shards` says where they are now.
+
+    `record` is a folder that pins the plan and logs each batch, for `ledger`, `audit`, `trace` and
+    `find`. It is cut back to `start_step`. Its recipe may change from there on only with `amend`.
     """
+    folder = None if record is None else Path(record)
+    recorded = StoredRecord(folder, shards).curriculum if folder and folder_kind(folder) else None
+    if amend and not recorded:
+        raise LmprepError("amend=True changes the plan of a record; name one that exists")
     if isinstance(recipe, Mapping) or not Path(recipe).is_dir():
-        curriculum = prepare(recipe, [*override_list(overrides), *shards_override(shards)])
+        changes = [*override_list(overrides), *shards_override(shards)]
+        at_step = start_step if recorded else 0
+        curriculum = prepare(recipe, changes, parent=recorded, at_step=at_step, amend=amend)
     elif overrides:
         raise LmprepError(f"{recipe} is a run, whose plan is fixed; pass overrides with a recipe")
     else:
-        curriculum = StoredRun(recipe, shards).curriculum
+        curriculum = open_accounted(recipe, shards).curriculum
+        if recorded and recorded.plan != curriculum.plan:
+            raise LmprepError(f"{folder} is the record of another plan than {recipe}'s")
     curriculum.check_tokens()
+    stream = BatchStream(curriculum, rank, world_size, start_step)
+    if folder:
+        stream.log = RankLog(folder, rank, world_size)
+        curriculum.origins = (recorded or curriculum).origins
+        begin_record(stream.log, curriculum, start_step)
     for message in curriculum.warnings if rank == 0 else ():
         warn(message)
-    return BatchStream(curriculum, rank, world_size, start_step)
+    return stream

@@ -1,9 +1,9 @@
 """Open a shards folder. Opening reads only the manifest; no format needs torch."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,15 @@ from lmprep.storage.files import StrPath
 
 if TYPE_CHECKING:
     from lmprep.tokenize.base import Tokenizer
+
+
+class PlacedDocument(NamedTuple):
+    """A document's origin, and its tokens in its split, separators included."""
+
+    file: str
+    row: int
+    start: int
+    stop: int
 
 
 class TokenSequence(FlatTokens):
@@ -130,15 +139,20 @@ class TokenSequence(FlatTokens):
                 found.update(zip(here.tolist(), zip(names, rows, strict=True), strict=True))
         return [found[number] for number in wanted.tolist()]
 
-    def find_documents(self, file: str, row: int) -> list[int]:
-        """The numbers of the documents that came from this row of this input file."""
-        found = []
-        for first, segment in self._numbered_segments():
-            stored = self.origins_in(segment)
-            if file in stored.names:
-                matches = (stored.files == stored.names.index(file)) & (stored.rows == row)
-                found += (first + np.flatnonzero(matches)).tolist()
-        return [number for number in found if number < (self.documents or 0)]
+    def documents_from(self, rows: Mapping[str, Collection[int]]) -> Iterator[PlacedDocument]:
+        """Those that came from these rows of these input files, in stored order."""
+        self.require_documents()
+        for start, segment in self.placed_segments():
+            stored, found = self.origins_in(segment), np.zeros(segment.documents or 0, bool)
+            for number, name in enumerate(stored.names):
+                if name in rows:
+                    found |= (stored.files == number) & np.isin(stored.rows, list(rows[name]))
+            if not found.any():
+                continue
+            bounds = start + self.bounds_in(segment)
+            for at in np.flatnonzero(found & (bounds[1:] <= self.tokens)).tolist():
+                file, row = stored.names[stored.files[at]], int(stored.rows[at])
+                yield PlacedDocument(file, row, *bounds[at : at + 2].tolist())
 
     def require_documents(self) -> int:
         if self.documents is None:
@@ -147,6 +161,12 @@ class TokenSequence(FlatTokens):
                 "imported from a format without one; import it again with --eod-id"
             )
         return self.documents
+
+    def require_origins(self) -> None:
+        self.require_documents()
+        for segment in self.segments:
+            if not segment.origins:
+                self.origins_in(segment)  # raises the reason
 
     def _numbered_segments(self) -> Iterator[tuple[int, SourceSegment]]:
         """Each segment, with the number of its first document."""

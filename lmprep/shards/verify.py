@@ -44,7 +44,7 @@ def _segment_fault(sequence: TokenSequence, start: int, segment: SourceSegment) 
         if digest_of(sequence, start + bounds, sequence.vocab_size) != segment.digest:
             path = next(sequence.locate(start, start + 1)).reader.path
             return f"the tokens in {path} differ from those that the manifest identifies"
-        if segment.masks and sequence.masks_in(segment).is_trained(bounds).any():
+        if segment.masks and sequence.masks_in(segment).hold(bounds).any():
             return f"{sequence.folder / segment.masks.path} does not fit the documents' bounds"
         if segment.origins:
             origins = sequence.origins_in(segment)

@@ -113,7 +113,7 @@ class Manifest(Record):
             raise no_manifest(folder, f"`{cls.MADE_BY}`")
         stored = _read_json(path)
         checksum, version = stored.pop("checksum", None), stored.get("format_version")
-        if isinstance(version, int) and version > cls.VERSION:
+        if stored["kind"] == cls.KIND and isinstance(version, int) and version > cls.VERSION:
             raise LmprepError(
                 f"{path} has format version {version}, and this lmprep reads up to "
                 f"{cls.VERSION}; upgrade lmprep"

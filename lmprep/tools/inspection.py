@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, TypedDict, cast
 
+from lmprep.curriculum.accounting.record import StoredRecord
 from lmprep.curriculum.accounting.run_folder import CheckpointManifest, StoredRun
 from lmprep.errors import LmprepError, listed
 from lmprep.prep.corpus import CorpusManifest
@@ -44,6 +45,8 @@ def _faults(folder: Path, kind: str) -> list[str]:
         return verify_shards(folder)
     if kind == "run":
         return StoredRun(folder).faults()
+    if kind == "record":
+        return StoredRecord(folder).faults()
     if kind not in _MANIFESTS:
         return [f"{folder / MANIFEST_NAME} is of the unknown kind {kind!r}: damaged, or too new"]
     return file_faults(folder, _MANIFESTS[kind].read(folder))

@@ -9,7 +9,6 @@ import xxhash
 from torch import Tensor
 
 from lmprep.curriculum.order.curriculum import Curriculum
-from lmprep.curriculum.order.digest import rows_digest
 from lmprep.curriculum.stream import Batch
 from lmprep.models.base import IGNORE, ModelOutput
 from lmprep.train.devices.parallel import Parallel, local_part
@@ -20,8 +19,9 @@ from lmprep.train.optim.optimizers import Optimizers
 class Outcome:
     """What a step measured, over all ranks and equal on each."""
 
-    tokens: int  # sampled: the trained targets and the masked ones
+    tokens: int  # sampled: the trained, withheld and masked targets
     targets: int  # trained
+    divisor: int  # of the summed loss, for the gradient; see `Batch.loss_divisor`
     digest: int  # of this step's rows
     stop: bool  # some rank has been asked to
     loss: float = math.nan  # the mean cross-entropy
@@ -93,11 +93,10 @@ class Learner:
         counted, (square, loss, *stats) = self._share(
             batch, torch.cat((norm.square().view(1), sums))
         )
-        targets = max(counted.targets, 1)
-        self._to_mean = 1 / (weight * targets)
+        self._to_mean = 1 / (weight * max(counted.divisor, 1))
         return replace(
             counted,
-            loss=loss / targets,
+            loss=loss / max(counted.targets, 1),
             norm=math.sqrt(square) * self._to_mean,
             stats=dict(zip(stat_names, zip(stats[::2], stats[1::2], strict=True), strict=True)),
         )
@@ -129,6 +128,7 @@ class Learner:
         device, rows = self.world.device, len(batch.input_ids)
         inputs = batch.input_ids.to(device, non_blocking=True)
         targets = batch.target_ids.to(device, non_blocking=True)
+        positions = None if batch.position_ids is None else batch.position_ids.to(device)
         fresh = self.model.initial_state(rows, device) if self.carries_state and rows else []
         state = self.carry.for_batch(batch, fresh) if fresh else []
         most_rows = -(-batch_size // self.world.size)
@@ -140,12 +140,13 @@ class Learner:
             if start < rows:
                 part_state = [tensor[part] for tensor in state]
                 used = part, slice(self._length(batch.target_ids[part]))
-                output = self._learn(inputs[used], targets[used], part_state, weight, last)
+                places = None if positions is None else positions[used]
+                output = self._learn(inputs[used], targets[used], places, part_state, weight, last)
                 sums.append(_figures(output))
                 carried.append([tensor.detach() for tensor in output.state] if state else [])
             else:  # out of rows, but the other ranks wait for this one's gradient
                 blank = inputs.new_zeros(1, inputs.shape[1])
-                output = self._learn(blank, blank, [], 0.0, last)
+                output = self._learn(blank, blank, None, [], 0.0, last)
                 sums.append(torch.zeros_like(_figures(output)))
         self.carry.keep([torch.cat(parts) for parts in zip(*carried, strict=True)], batch.first_row)
         return sum(sums[1:], sums[0]), list(output.stats)
@@ -158,29 +159,35 @@ class Learner:
         return int(trained[-1]) + 1 if len(trained) else None
 
     def _learn(
-        self, inputs: Tensor, targets: Tensor, state: list[Tensor], weight: float, last: bool
+        self,
+        inputs: Tensor,
+        targets: Tensor,
+        positions: Tensor | None,
+        state: list[Tensor],
+        weight: float,
+        last: bool,
     ) -> ModelOutput:
         with self.parallel.micro_batch(last):
             with self.parallel.autocast():
-                output: ModelOutput = self.parallel.forward(inputs, targets, state or None)
+                output: ModelOutput = self.parallel.forward(
+                    inputs, targets, state or None, position_ids=positions
+                )
             ((output.loss_sum + output.extra_sum) * weight).backward()
         return output
 
     def _share(self, batch: Batch, figures: Tensor) -> tuple[Outcome, list[float]]:
         """Sum the counts and `figures` over ranks: one exchange, and one wait for the device."""
-        targets = batch.target_ids.numpy()
-        digest = rows_digest(batch.input_ids.numpy(), targets, batch.first_sample)
-        trained, stop = int((targets != IGNORE).sum()), self.stop_requested()
-        tokens = trained + batch.masked_tokens
+        counts = [batch.tokens, batch.trained_tokens, batch.loss_divisor]
+        digest, stop = batch.digest(), self.stop_requested()
         if self.world.size == 1:
-            return Outcome(tokens, trained, digest, stop), figures.tolist()
-        # Halves of the digest add up exactly in float64.
-        counts = [tokens, trained, digest >> 32, digest & 0xFFFFFFFF, stop]
+            tokens, trained, divisor = counts
+            return Outcome(tokens, trained, divisor, digest, stop), figures.tolist()
+        counts += [digest >> 32, digest & 0xFFFFFFFF, stop]  # halves add up exactly in float64
         mine = torch.cat((torch.tensor(counts, dtype=torch.float64).to(figures.device), figures))
         totals = self.world.sum(mine).tolist()
-        tokens, trained, high, low, stops = map(int, totals[:5])
+        tokens, trained, divisor, high, low, stops = map(int, totals[: len(counts)])
         digest = ((high << 32) + low) % 2**64
-        return Outcome(tokens, trained, digest, stops > 0), totals[5:]
+        return Outcome(tokens, trained, divisor, digest, stops > 0), totals[len(counts) :]
 
 
 def _figures(output: ModelOutput) -> Tensor:

@@ -70,10 +70,13 @@ def read_result(
     after = {} if last is None else held_out[last]
     skipped = sum(stop - first + 1 for first, stop in progress.skipped)
     empty = _steps_without_targets(run) if skipped else 0
+    wanted, fix = "token of the assistant", "a larger data.seq_len or another data.crop"
+    if curriculum.plan.withholdings:
+        wanted, fix = "target to train on", "fewer documents in data.withhold"
     if empty == steps:
         raise LmprepError(
-            f"{out} has learnt nothing, as no step held a token of the assistant. Train again in "
-            "a new folder, with a larger data.seq_len or another data.crop"
+            f"{out} has learnt nothing, as no step held a {wanted}. Train again in a new folder, "
+            f"with {fix}"
         )
     if step == steps and (skipped == steps or any(s["loss"] is None for s in after.values())):
         raise LmprepError(
@@ -81,7 +84,7 @@ def read_result(
             "again in a new folder, with a lower optimizer.lr or a wider train.precision"
         )
     if skipped:
-        why = f", {empty:,} for holding no token of the assistant" if empty else ""
+        why = f", {empty:,} for holding no {wanted}" if empty else ""
         warn(f"{skipped:,} of {step:,} steps were skipped{why}; the ledger has their tokens")
     before = held_out[min(held_out)] if held_out else {}
     if worsening := _worsening(before, after):

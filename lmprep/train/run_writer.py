@@ -12,7 +12,7 @@ from lmprep.curriculum.accounting.run_folder import (
     checkpoint_step,
     list_checkpoints,
 )
-from lmprep.curriculum.accounting.run_recipe import recipe_text, write_recipe
+from lmprep.curriculum.accounting.run_recipe import recipe_text, write_recipe, write_withheld
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.errors import LmprepError
 from lmprep.progress import warn
@@ -50,6 +50,7 @@ class RunWriter:
             started_from=start.started_from,
             start_ids=[*(earlier.start_ids if earlier else []), self._start_id],
             recipe_file=write_recipe(folder, text, earlier.recipe_file if earlier else None),
+            withheld_file=write_withheld(folder, self.curriculum.plan),
             shard_receipts=self._receipts,
         ).write(folder)
 

@@ -160,6 +160,7 @@ def _continued(
     amended = curriculum.plan.segments != parent.plan.segments
     if amended and step:  # this also names the sources that came or went
         changes = list(dict.fromkeys(changes + curriculum.plan.amendments[-1].changes))
+    amended |= recipe.data.withhold != parent.recipe.data.withhold
     amended |= any(change.table in ("optimizer", "schedule") for change in differences)
     if step == steps and (amended or stored.kind == "branch"):
         raise LmprepError(

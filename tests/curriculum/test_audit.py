@@ -22,7 +22,12 @@ def make_recipe(folder, **data):
 
 @pytest.mark.parametrize(
     "data",
-    [{}, {"packing": "documents", "crop": "random"}, {"packing": "streams", "stream_windows": 4}],
+    [
+        {},
+        {"packing": "documents", "crop": "random"},
+        {"packing": "streams", "stream_windows": 4},
+        {"packing": "bestfit"},
+    ],
 )
 def test_it_returns_the_ledger_part_way_and_at_the_end(tmp_path, command, data):
     recipe, run = make_recipe(tmp_path, **data), tmp_path / "run"

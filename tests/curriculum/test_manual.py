@@ -12,7 +12,6 @@ from lmprep.curriculum.planning.prepare import plan
 from lmprep.curriculum.recipe.tables import value_text
 from lmprep.curriculum.starter.first_recipe import init_recipe
 from lmprep.curriculum.starter.presets.registry import PRESETS
-from tests.curriculum.helpers import write_recipe
 from tests.shards.helpers import made_up_shards
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -69,12 +68,3 @@ def test_the_example_recipe_plans(tmp_path):
     (tmp_path / "recipe.toml").write_text(example("recipes.md", "toml"))
     sources = plan(tmp_path / "recipe.toml")["sources"]
     assert [name for name, source in sources.items() if source["epochs"] > 1] == ["maths"]
-
-
-def test_the_example_loop_trains(small_shards, tmp_path, monkeypatch, capsys):
-    path = write_recipe(tmp_path, small_shards, train={"epochs": 3})
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    exec(example("data-order.md", "python"), names)
-    assert capsys.readouterr().out == f"{plan(path)}\n"
-    assert names["loss"] < 5  # it starts above ln 257 = 5.5

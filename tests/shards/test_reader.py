@@ -80,7 +80,8 @@ def test_a_prefix_is_the_sequence_as_it_was(shards, documents):
     assert (earlier.tokens, earlier.documents) == (BOUNDS[documents], documents)
     assert earlier.identity == plain_identity(TEXTS[:documents])
     assert earlier.document_bounds().tolist() == BOUNDS[: documents + 1]
-    assert earlier.find_documents("a/train.jsonl", 17) == ([17] if documents > 17 else [])
+    found = list(earlier.documents_from({"a/train.jsonl": [17]}))
+    assert found == ([("a/train.jsonl", 17, *BOUNDS[17:19])] if documents > 17 else [])
 
 
 @pytest.mark.parametrize("tokens", [BOUNDS[17] + 1, len(IDS) + 1])
@@ -92,7 +93,7 @@ def test_a_length_that_the_source_never_had_is_refused(shards, tokens):
 def test_documents_and_origins(shards):
     sequence = shards.sequence("a")
     assert sequence.origins([39, 0, 39]) == [("a/train.jsonl", row) for row in (39, 0, 39)]
-    assert sequence.find_documents("a/other.jsonl", 3) == []
+    assert not any(sequence.documents_from({"a/other.jsonl": [3]}))
     starts = np.array([0, BOUNDS[3] - 1, BOUNDS[20]])
     stops = np.array([BOUNDS[1], BOUNDS[30] + 1, len(IDS)])
     assert sequence.documents_in(starts, stops) == [range(1), range(2, 31), range(20, 40)]

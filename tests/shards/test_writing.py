@@ -193,7 +193,7 @@ def test_many_small_files_make_one_shard(tmp_path):
     ingest(tmp_path / "notes", tmp_path / "corpus", val_fraction=0, workers=1)
     result = shard(tmp_path / "corpus", tmp_path / "shards", tokenizer="bytes")
     assert result["sources"]["notes"]["train"]["files"] == 1
-    assert Shards(tmp_path / "shards").sequence("notes").find_documents("notes/10.txt", 0) == [2]
+    assert Shards(tmp_path / "shards").sequence("notes").origins([2]) == [("notes/10.txt", 0)]
 
 
 def test_odd_source_names_and_a_moved_folder(tmp_path, pieces):

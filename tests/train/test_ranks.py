@@ -29,6 +29,7 @@ CASES = {
     "muon": {"train": {"batch_size": 5, "micro_batch_size": 2}},
     "adamw-padded": PADDED | {"optimizer": {"name": "adamw"}, "train": {"batch_size": 7}},
     "muon-padded": PADDED | {"train": {"micro_batch_size": 2, "activation_checkpointing": True}},
+    "bestfit": {"data": {"packing": "bestfit", "seq_len": 40}, "train": {"batch_size": 5}},
     "rank-without-rows": {"train": {"batch_size": 1}, "optimizer": {"name": "adamw"}},
     "tied-and-growing": {"model": {"family": "neon", "preset": "tiny"}},
     "carried-state": {

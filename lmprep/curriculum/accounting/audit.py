@@ -1,16 +1,23 @@
 """Prove a ledger: read every batch again, and count by tally what the ledger has by formula."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lmprep.curriculum.accounting.ledger import Ledger, ledger_at
+from lmprep.curriculum.accounting.record import (
+    BATCHES_NAME,
+    Accounted,
+    StoredRecord,
+    open_accounted,
+)
 from lmprep.curriculum.accounting.run_folder import ShardPaths, StoredRun
 from lmprep.curriculum.accounting.run_logs import METRICS_NAME, read_log
 from lmprep.curriculum.order.addresses import Addresses, addresses, step_ranges
 from lmprep.curriculum.order.digest import rows_digest
-from lmprep.curriculum.order.rows import PAD_TARGET, read_rows
+from lmprep.curriculum.order.rows import PAD_TARGET, LeftOut, read_rows
 from lmprep.errors import LmprepError, listed
 from lmprep.progress import progress
 from lmprep.shards.verify import file_faults
@@ -20,20 +27,22 @@ from lmprep.storage.files import StrPath
 class _RowTally:
     """Counts rows as they come. It knows nothing of quotas, cursors or permutations."""
 
-    def __init__(self, run: StoredRun) -> None:
+    def __init__(self, run: Accounted) -> None:
         self.plan, self.skipped = run.curriculum.plan, run.skipped
         self.times = [np.zeros(pin.windows, np.uint32) for pin in self.plan.pins]
-        self.sampled, self.unique, self.lost, self.masked = np.zeros((4, len(self.times)), np.int64)
+        counters = np.zeros((5, len(self.times)), np.int64)
+        self.sampled, self.unique, self.lost, self.withheld, self.masked = counters
         self.phase_windows: dict[int, np.ndarray] = {}  # by first step
 
-    def add(self, rows: Addresses, targets: np.ndarray, masked: np.ndarray) -> None:
-        """`rows` lie in one phase. Each has so many `targets`, of which so many are `masked`."""
+    def add(self, rows: Addresses, targets: np.ndarray, left_out: LeftOut) -> None:
+        """`rows` lie in one phase. Each has so many `targets`, of which some are `left_out`."""
         np.add.at(self.sampled, rows.source, targets)
         skipped = np.zeros(len(targets), bool)
         for first, last in self.skipped:
             skipped |= (first <= rows.step) & (rows.step <= last)
         np.add.at(self.lost, rows.source[skipped], targets[skipped])
-        np.add.at(self.masked, rows.source[~skipped], masked[~skipped])
+        np.add.at(self.withheld, rows.source[~skipped], left_out.withheld[~skipped])
+        np.add.at(self.masked, rows.source[~skipped], left_out.masked[~skipped])
         phase = self.plan.segment_at(int(rows.step[0])).first_step
         counts = np.bincount(rows.source, minlength=len(self.times))
         self.phase_windows[phase] = self.phase_windows.get(phase, 0) + counts
@@ -55,6 +64,7 @@ class _RowTally:
                 "sampled_tokens": self.sampled[source],
                 "unique_tokens": self.unique[source],
                 "skipped_tokens": self.lost[source],
+                "withheld_tokens": self.withheld[source],
                 "masked_tokens": self.masked[source],
             }
             for key, claim in claimed.items():
@@ -73,14 +83,26 @@ class _RowTally:
                     )
 
 
+def _claims(run: Accounted) -> list[tuple[Path, dict[str, Any]]]:
+    """Each digest that the loop wrote down, and where.
+
+    Even from a log that has changed, so that the audit can say what in it is wrong.
+    """
+    if isinstance(run, StoredRecord):
+        return [(run.folder / BATCHES_NAME, line) for line in run.lines()]
+    return [
+        *((run.folder / METRICS_NAME, line) for line in _lines(run)),
+        (run.checkpoint, vars(run.progress)),
+    ]
+
+
 def _lines(run: StoredRun) -> list[dict[str, Any]]:
-    """Even of a log that has changed, so that the audit can say what in it is wrong."""
     return [line for line in read_log(run.folder / METRICS_NAME) if 0 <= line["step"] <= run.step]
 
 
-def _replay(run: StoredRun, tally: _RowTally) -> dict[int, tuple[str, int]]:
+def _replay(run: Accounted, tally: _RowTally) -> dict[int, tuple[str, int]]:
     """Fill the tally. Returns the running digest and tokens at each step that the run recorded."""
-    curriculum, recorded = run.curriculum, {line["step"] for line in _lines(run)} | {run.step}
+    curriculum, recorded = run.curriculum, {line["step"] for _, line in _claims(run)}
     digest, tokens, totals = 0, 0, {0: ("0" * 16, 0)}
     with progress("audit", run.step, "steps") as advance:
         for steps in step_ranges(curriculum.plan, range(1, run.step + 1)):
@@ -88,8 +110,8 @@ def _replay(run: StoredRun, tally: _RowTally) -> dict[int, tuple[str, int]]:
             found = read_rows(curriculum, rows)
             input_ids, target_ids = found.ids()
             trained = np.count_nonzero(target_ids != PAD_TARGET, axis=1)
-            masked = np.zeros_like(trained) if found.masked is None else found.masked.sum(axis=1)
-            tally.add(rows, targets := trained + masked, masked)
+            left_out = found.left_out()
+            tally.add(rows, targets := trained + left_out.withheld + left_out.masked, left_out)
             start = 0
             for step, stop in zip(steps, rows.step.searchsorted(steps, "right"), strict=True):
                 sample = int(rows.sample[start])
@@ -102,12 +124,10 @@ def _replay(run: StoredRun, tally: _RowTally) -> dict[int, tuple[str, int]]:
     return totals
 
 
-def _record_faults(run: StoredRun, totals: dict[int, tuple[str, int]]) -> Iterator[str]:
+def _digest_faults(run: Accounted, totals: dict[int, tuple[str, int]]) -> Iterator[str]:
     """Compare with what the loop wrote down. A digest stays wrong, so only the first is named."""
-    lines = _lines(run)
-    records = [(run.folder / METRICS_NAME, line) for line in lines]
     agreed = 0
-    for path, record in [*records, (run.checkpoint, vars(run.progress))]:
+    for path, record in _claims(run):
         step = record["step"]
         digest, tokens = totals[step]
         if (record.get("data_digest"), record.get("tokens")) != (digest, tokens):
@@ -118,6 +138,11 @@ def _record_faults(run: StoredRun, totals: dict[int, tuple[str, int]]) -> Iterat
             )
             break
         agreed = step
+
+
+def _log_faults(run: StoredRun) -> Iterator[str]:
+    yield from run.log_faults()
+    lines = _lines(run)
     if len({line["step"] for line in lines}) < len(lines):
         yield f"{run.folder / METRICS_NAME} holds a step twice"
     for line in lines:
@@ -129,10 +154,15 @@ def audit(run: StrPath, *, shards: ShardPaths = ()) -> Ledger:
     """Prove a run's ledger from its shards, and return it; raise `LmprepError` on any difference.
 
     It hashes the shards, reads every batch again, compares the data digest with the one that the
-    training loop recorded, and counts the windows one by one. `run` may be one of its checkpoints.
+    training loop recorded, and counts the windows one by one. `run` may be one of its checkpoints,
+    or a record that `open_stream` kept.
     """
-    stored = StoredRun(run, shards)
-    stored.require("all")
+    return audit_of(open_accounted(run, shards))
+
+
+def audit_of(stored: Accounted) -> Ledger:
+    if isinstance(stored, StoredRun):
+        stored.require("all")
     curriculum = stored.curriculum
     faults = [fault for s in curriculum.shards for fault in file_faults(s.folder, s.manifest)]
     if not faults:
@@ -140,7 +170,8 @@ def audit(run: StrPath, *, shards: ShardPaths = ()) -> Ledger:
             curriculum.check_origins(name)
         ledger, tally = ledger_at(curriculum, stored.step, stored.skipped), _RowTally(stored)
         totals = _replay(stored, tally)
-        faults = [*stored.log_faults(), *_record_faults(stored, totals), *tally.faults(ledger)]
+        faults = list(_log_faults(stored)) if isinstance(stored, StoredRun) else []
+        faults += [*_digest_faults(stored, totals), *tally.faults(ledger)]
     if faults:
-        raise LmprepError(f"the audit of {run} failed:{listed(faults)}")
+        raise LmprepError(f"the audit of {stored.path} failed:{listed(faults)}")
     return ledger

@@ -3,7 +3,8 @@
 from collections import Counter
 
 from lmprep.curriculum.accounting.ledger import Ledger, ledger_at
-from lmprep.curriculum.accounting.run_folder import ShardPaths, StoredRun
+from lmprep.curriculum.accounting.record import Accounted, open_accounted
+from lmprep.curriculum.accounting.run_folder import ShardPaths
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.errors import LmprepError
 from lmprep.shards.manifest import SPLITS
@@ -12,10 +13,10 @@ from lmprep.storage.files import StrPath
 
 def ledger(run: StrPath, *, step: int | None = None, shards: ShardPaths = ()) -> Ledger:
     """What a run's latest weights have seen of each source, or had seen after `step` steps."""
-    return ledger_of(StoredRun(run, shards), step)
+    return ledger_of(open_accounted(run, shards), step)
 
 
-def ledger_of(run: StoredRun, step: int | None = None) -> Ledger:
+def ledger_of(run: Accounted, step: int | None = None) -> Ledger:
     if step is not None and not 0 <= step <= run.step:
         raise LmprepError(
             f"{run.folder} has a checkpoint up to step {run.step:,}; choose a step from 0 to "

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NotRequired, TypedDict
 
+from lmprep.curriculum.accounting.exposure import skipped_steps, withheld_tokens
 from lmprep.curriculum.accounting.masked import masked_tokens
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.curriculum.order.packings.base import PackingLosses
@@ -19,7 +20,8 @@ class SourceAccount(PackingLosses):
     sampled_tokens: int
     unique_tokens: int
     skipped_tokens: int
-    masked_tokens: NotRequired[int]  # only for conversations; none of them is a skipped token
+    withheld_tokens: NotRequired[int]  # only with `data.withhold`; none of them is also skipped
+    masked_tokens: NotRequired[int]  # only for conversations; none is also skipped or withheld
     epochs: float
     coverage: float
 
@@ -52,9 +54,9 @@ def ledger_at(curriculum: Curriculum, step: int, skipped: Iterable[Sequence[int]
     """
     plan = curriculum.plan
     plan.check_step(step, lowest=0)
-    lost, gaps = dict.fromkeys(plan.sources, 0), list(_disjoint(skipped, step))
-    for first, last in gaps:
-        before, after = (_sampled(plan, end)[0] for end in (first - 1, last))
+    lost, gaps = dict.fromkeys(plan.sources, 0), skipped_steps(skipped, step)
+    for edges in gaps.edges.reshape(-1, 2).tolist():
+        before, after = (_sampled(plan, edge - 1)[0] for edge in edges)
         for name in plan.sources:
             lost[name] += curriculum.packing.targets(name, after[name])
             lost[name] -= curriculum.packing.targets(name, before[name])
@@ -64,9 +66,13 @@ def ledger_at(curriculum: Curriculum, step: int, skipped: Iterable[Sequence[int]
         for pin in plan.pins
         if pin.since_step < max(step, 1)
     }
+    withholds = any(each.after_step < max(step, 1) for each in plan.withholdings)
     for name, account in sources.items():
+        also_masked = 0
+        if withholds:
+            account["withheld_tokens"], also_masked = withheld_tokens(curriculum, name, step, gaps)
         if plan.pin(name).masks:
-            account["masked_tokens"] = masked_tokens(curriculum, name, step, gaps)
+            account["masked_tokens"] = masked_tokens(curriculum, name, step, gaps) - also_masked
     tokens = sum(source["sampled_tokens"] for source in sources.values())
     ledger: Ledger = {
         "steps": step,
@@ -75,22 +81,23 @@ def ledger_at(curriculum: Curriculum, step: int, skipped: Iterable[Sequence[int]
         "sources": sources,
         "phases": [_phase(plan, s, step) for s in plan.segments if s.first_step <= step],
     }
-    if made := [amendment for amendment in plan.amendments if amendment.step < step]:
-        ledger["amendments"] = [{"step": a.step, "changes": list(a.changes)} for a in made]
+    if made := [amendment for amendment in _amendments(plan) if amendment["step"] < step]:
+        ledger["amendments"] = made
     return ledger
 
 
 def trained_tokens(account: SourceAccount) -> int:
-    return account["sampled_tokens"] - account["skipped_tokens"] - account.get("masked_tokens", 0)
+    left_out = account.get("withheld_tokens", 0) + account.get("masked_tokens", 0)
+    return account["sampled_tokens"] - account["skipped_tokens"] - left_out
 
 
-def _disjoint(ranges: Iterable[Sequence[int]], step: int) -> Iterable[tuple[int, int]]:
-    reached = 0
-    for first, last in sorted(map(tuple, ranges)):
-        first, last = max(first, reached + 1), min(last, step)
-        if first <= last:
-            yield first, last
-            reached = last
+def _amendments(plan: Plan) -> list[AmendmentAccount]:
+    made = [AmendmentAccount(step=a.step, changes=list(a.changes)) for a in plan.amendments]
+    for each in plan.withholdings:
+        if each.after_step:
+            change = f"data.withhold: documents withheld from here on: {len(each.origins):,}"
+            made.append({"step": each.after_step, "changes": [change]})
+    return sorted(made, key=lambda amendment: amendment["step"])
 
 
 def _sampled(plan: Plan, step: int) -> tuple[dict[str, int], dict[str, int]]:

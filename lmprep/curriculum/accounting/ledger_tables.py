@@ -39,13 +39,16 @@ def token_coverage(account: SourceAccount) -> float:
 
 
 def sources_table(ledger: Ledger) -> Table:
-    has_masks = any("masked_tokens" in seen for seen in ledger["sources"].values())
+    left_out = [
+        why
+        for why in ("skipped", "withheld", "masked")
+        if why == "skipped" or any(f"{why}_tokens" in seen for seen in ledger["sources"].values())
+    ]
     rows = [
         [
             name,
             seen["sampled_tokens"],
-            seen["skipped_tokens"],
-            *[seen.get("masked_tokens", 0)] * has_masks,
+            *(seen.get(f"{why}_tokens", 0) for why in left_out),
             trained_tokens(seen),
             f"{seen['sampled_tokens'] / max(ledger['tokens'], 1):.1%}",
             f"{seen['epochs']:.4f}",
@@ -53,7 +56,6 @@ def sources_table(ledger: Ledger) -> Table:
         ]
         for name, seen in ledger["sources"].items()
     ]
-    left_out = ["skipped", "masked"] if has_masks else ["skipped"]
     headers = ["source", "sampled", *left_out, "trained", "share", "epochs", "coverage"]
     return Table(headers, _with_total(rows), f"Tokens after {ledger['steps']:,} steps")
 

@@ -1,25 +1,22 @@
 """The masked targets that a run has sampled. No token is read, and no other source is visited."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.curriculum.order.masking import masked_count
 from lmprep.curriculum.order.plan import Plan
+from lmprep.shards.stretches import Stretches
 
 _ROWS_AT_ONCE = 1 << 18
 
 
-def masked_tokens(
-    curriculum: Curriculum, source: str, step: int, skipped: Sequence[tuple[int, int]]
-) -> int:
-    """Up to `step`, and outside the `skipped` ranges of steps, which are sorted and disjoint."""
+def masked_tokens(curriculum: Curriculum, source: str, step: int, skipped: Stretches) -> int:
+    """Up to `step`, and outside the `skipped` steps. Withheld ones are among them."""
     masks, total = curriculum.sequence(source).masks, 0
-    edges = (np.array(skipped, np.int64).reshape(-1, 2) + np.array([0, 1])).ravel()
     for steps, windows, samples in _sampled_rows(curriculum.plan, source, step):
-        taken = edges.searchsorted(steps, "right") % 2 == 0
-        if taken.any():
+        if (taken := ~skipped.hold(steps)).any():
             spans = curriculum.packing.spans(source, windows[taken], samples[taken])
             total += masked_count(masks, spans)
     return total

@@ -79,10 +79,12 @@ class RunManifest(Manifest):
     started_from: str | None  # the path given to `--from`, relative to the run
     start_ids: list[str] = added([])  # a random one for each start and resume
     recipe_file: FileRecord | None = added(None)
+    withheld_file: FileRecord | None = added(None)  # that `recipe_file` names
     shard_receipts: list[str] = added([])  # see `shards.checked_files`
 
     def stored_files(self) -> list[FileRecord]:
-        return [self.recipe_file] if self.recipe_file else []  # checkpoints have the logs' hashes
+        """Checkpoints have the logs' hashes."""
+        return [file for file in (self.recipe_file, self.withheld_file) if file]
 
 
 class CheckpointManifest(Manifest):

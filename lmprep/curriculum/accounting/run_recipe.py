@@ -1,5 +1,6 @@
 """`RUN/recipe.toml`: the resolved recipe, as a file that `plan` and `train` accept."""
 
+import json
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -7,12 +8,13 @@ from typing import Any
 
 from lmprep.curriculum.accounting.run_folder import RunManifest, ShardPaths, shard_folders
 from lmprep.curriculum.order.curriculum import Curriculum
+from lmprep.curriculum.order.plan import Plan
 from lmprep.curriculum.recipe.idle_keys import idle_keys
 from lmprep.curriculum.recipe.tables import Table, key_text, merged, value_text
 from lmprep.errors import LmprepError
 from lmprep.progress import note
-from lmprep.storage.files import write_atomic
-from lmprep.storage.manifests import FileRecord
+from lmprep.storage.files import hash_json, write_atomic
+from lmprep.storage.manifests import FileRecord, write_blocks
 
 RECIPE_NAME = "recipe.toml"
 BESIDE_USERS_NAME = "recipe-resolved.toml"  # where the user keeps a recipe.toml in the run folder
@@ -80,6 +82,23 @@ def recipe_text(curriculum: Curriculum, run: Path, *, whole_history: bool) -> st
         else:
             lines += _lines(f"[{name}]", table)
     return "\n".join(lines) + "\n"
+
+
+def _withheld_lines(plan: Plan) -> str:
+    origins = plan.withholdings[-1].origins if plan.withholdings else []
+    return "".join(json.dumps({"file": file, "row": row}) + "\n" for file, row in origins)
+
+
+def withheld_name(plan: Plan) -> str | None:
+    """`data.withhold` once resolved: the run's own copy of its list, named for its content."""
+    lines = _withheld_lines(plan)
+    return f"withheld-{hash_json(lines)[:12]}.jsonl" if lines else None
+
+
+def write_withheld(run: Path, plan: Plan) -> FileRecord | None:
+    if (name := withheld_name(plan)) is None:
+        return None
+    return write_blocks(run, name, [_withheld_lines(plan).encode()])
 
 
 def write_recipe(run: Path, text: str, earlier: FileRecord | None) -> FileRecord:

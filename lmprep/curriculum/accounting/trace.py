@@ -3,15 +3,16 @@
 from itertools import islice
 from typing import NotRequired, TypedDict
 
+import numpy as np
 from pydantic import NonNegativeInt
 
-from lmprep.curriculum.accounting.run_folder import ShardPaths, StoredRun
+from lmprep.curriculum.accounting.record import open_accounted
+from lmprep.curriculum.accounting.run_folder import ShardPaths
 from lmprep.curriculum.order.addresses import addresses, by_source, steps_that_drew
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.errors import LmprepError, suggest
 from lmprep.progress import note
 from lmprep.shards.manifest import SPLITS
-from lmprep.shards.reader import Shards
 from lmprep.storage.files import StrPath
 
 
@@ -32,15 +33,16 @@ class StepTrace(TypedDict):
 class DocumentTrace(TypedDict):
     steps: list[int]
     skipped: NotRequired[list[int]]  # those of `steps` that a guard skipped, if there are any
+    withheld: NotRequired[list[int]]  # likewise, the others in which it was withheld
 
 
 def trace_step(run: StrPath, step: int, *, shards: ShardPaths = ()) -> StepTrace:
     """The documents that each row of a step holds tokens of, as input or as target."""
-    stored = StoredRun(run, shards)
+    stored = open_accounted(run, shards)
     curriculum = stored.curriculum
     rows = addresses(curriculum, range(step, step + 1))
     if step > stored.step:
-        note(f"the run's latest checkpoint is at step {stored.step:,}; this step is yet to come")
+        note(f"the run has reached step {stored.step:,}; this step is yet to come")
     names, spans = curriculum.plan.sources, rows.spans
     traced = [TracedRow(source=names[number], documents=[]) for number in rows.source]
     for number, here in by_source(rows.source[spans.row]):
@@ -58,22 +60,27 @@ def trace_document(
     run: StrPath, file: str, row: NonNegativeInt, *, shards: ShardPaths = ()
 ) -> DocumentTrace:
     """The steps so far that sampled any token of an input row. `file` is as `cat` prints it."""
-    stored = StoredRun(run, shards)
-    curriculum, steps, is_found = stored.curriculum, set[int](), False
+    stored = open_accounted(run, shards)
+    curriculum, is_found = stored.curriculum, False
+    steps, withheld = set[int](), set[int]()
     for source in curriculum.homes:  # a bucket holds documents from another source's files
         if not any(segment.origins for segment in curriculum.sequence(source).segments):
             continue
         curriculum.check_origins(source)
-        sequence = curriculum.sequence(source)
-        if documents := sequence.find_documents(file, row):
-            bounds, is_found = sequence.document_bounds(), True
-            for number in documents:
-                start, stop = bounds[number : number + 2].tolist()
-                steps.update(steps_that_drew(curriculum, source, start, stop, stored.step))
+        for _, _, start, stop in curriculum.sequence(source).documents_from({file: [row]}):
+            drew = np.array(steps_that_drew(curriculum, source, start, stop, stored.step), int)
+            is_found = True
+            steps.update(drew.tolist())
+            for ruled, stretches in curriculum.plan.withheld(source, drew):
+                withheld.update(drew[ruled & stretches.hold(np.array(start))].tolist())
     if not is_found:
         note(f"row {row:,} of {file} {_why_absent(curriculum, file, row)}")
-    skipped = sorted(filter(stored.progress.skips, steps))
-    return {"steps": sorted(steps), "skipped": skipped} if skipped else {"steps": sorted(steps)}
+    trace = DocumentTrace(steps=sorted(steps))
+    if skipped := set(filter(stored.progress.skips, steps)):
+        trace["skipped"] = sorted(skipped)
+    if withheld - skipped:
+        trace["withheld"] = sorted(withheld - skipped)
+    return trace
 
 
 def _why_absent(curriculum: Curriculum, file: str, row: int) -> str:
@@ -81,7 +88,7 @@ def _why_absent(curriculum: Curriculum, file: str, row: int) -> str:
     sequences = [s.sequence(name, split) for s in folders for name in s.sources for split in SPLITS]
     files: set[str] = set()
     for sequence in (s for s in sequences if any(segment.origins for segment in s.segments)):
-        if not sequence.find_documents(file, row):
+        if not any(sequence.documents_from({file: [row]})):
             files.update(name for s in sequence.segments for name in sequence.origins_in(s).names)
         elif sequence.split == "val":
             return "is held out"
@@ -96,7 +103,7 @@ def _why_absent(curriculum: Curriculum, file: str, row: int) -> str:
             f"{source!r}; {suggest(source, sources)}"
         )
     if source in curriculum.homes:
-        _require_origins(curriculum.shards_of(source), source)
+        curriculum.shards_of(source).sequence(source).require_origins()
     if file not in files:
         shown = " or ".join(str(shards.folder) for shards in folders)
         raise LmprepError(f"{shown} has no document from {file!r}; {suggest(file, files)}")
@@ -104,11 +111,3 @@ def _why_absent(curriculum: Curriculum, file: str, row: int) -> str:
         "is not in the shards: ingest dropped it, or curate did (`lmprep cat CORPUS --dropped` "
         "gives the reason), or the file has no such row"
     )
-
-
-def _require_origins(shards: Shards, source: str) -> None:
-    """Raises the reason why imported tokens have none."""
-    sequence = shards.sequence(source)
-    sequence.require_documents()
-    for segment in sequence.segments[:1]:
-        sequence.origins_in(segment)

@@ -14,6 +14,7 @@ import numpy as np
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.curriculum.order.packings.base import RowSpans
 from lmprep.curriculum.order.plan import Plan, PlanSegment
+from lmprep.shards.stretches import Stretches
 
 # The order has a fixed cost for each call, so it is computed for many steps at once.
 _TOKENS_AT_ONCE = 1 << 20
@@ -99,32 +100,40 @@ def by_source(sources: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         yield number, np.flatnonzero(sources == number)
 
 
+def spans_that_drew(
+    curriculum: Curriculum, source: str, wanted: Stretches, last_step: int
+) -> Iterator[tuple[np.ndarray, RowSpans]]:
+    """The spans up to `last_step` that hold any of these tokens, and the step of each.
+
+    Inputs and targets both count. It inverts the order, so its cost follows the size of the
+    answer, not the length of the run. Edge, cropped and held-out tokens are in no span.
+    """
+    plan = curriculum.plan
+    number, length = plan.source_numbers[source], plan.run_length
+    if not (drawn := plan.cursors_at(last_step)[source]):
+        return
+    windows = curriculum.packing.windows_over(source, wanted)
+    epochs = -(-drawn // plan.units(source))
+    for first in range(0, total := len(windows) * epochs, _DRAWS_AT_ONCE):
+        epoch, which = np.divmod(np.arange(first, min(first + _DRAWS_AT_ONCE, total)), len(windows))
+        draws = plan.shuffles.draws_of(number, windows[which] // length, epoch)
+        for segment in plan.segments:
+            numbers = draws - segment.cursors.get(source, 0)
+            if not (here := (numbers >= 0) & (numbers < segment.quotas.get(source, 0))).any():
+                continue
+            places, own = plan.mixer(segment).positions(number, numbers[here]), windows[which[here]]
+            # A crop follows from the sample number, which is the place where a draw is one row.
+            spans = curriculum.packing.spans(source, own, segment.first_sample + places)
+            steps = segment.first_step + places // segment.batch_size * length + own % length
+            steps = steps[spans.row]
+            touched = wanted.count(spans.start, spans.start + spans.length) > 0
+            kept = touched & (steps <= min(segment.last_step, last_step))
+            yield steps[kept], spans.chosen(kept)
+
+
 def steps_that_drew(
     curriculum: Curriculum, source: str, start: int, stop: int, last_step: int
 ) -> list[int]:
-    """The steps up to `last_step` with a row that holds any of a source's tokens start..stop - 1.
-
-    Inputs and targets both count. It inverts the order, so its cost follows the size of the
-    answer, not the length of the run. Edge, cropped and held-out tokens give no step.
-    """
-    plan = curriculum.plan
-    number, length, units = plan.source_numbers[source], plan.run_length, plan.units(source)
-    windows = curriculum.packing.windows_over(source, start, stop)
-    if start >= stop or not len(windows):
-        return []
-    epochs = np.arange(-(-plan.cursors_at(last_step)[source] // units))
-    windows, epochs = np.tile(windows, len(epochs)), np.repeat(epochs, len(windows))
-    draws = plan.shuffles.draws_of(number, windows // length, epochs)
-    found: set[int] = set()
-    for segment in plan.segments:
-        numbers = draws - segment.cursors.get(source, 0)
-        here = (numbers >= 0) & (numbers < segment.quotas.get(source, 0))
-        if not here.any():
-            continue
-        places = plan.mixer(segment).positions(number, numbers[here])
-        steps = segment.first_step + places // segment.batch_size * length + windows[here] % length
-        # A crop follows from the sample number, which is the place where a draw is one row.
-        spans = curriculum.packing.spans(source, windows[here], segment.first_sample + places)
-        steps = steps[spans.row[(spans.start < stop) & (spans.start + spans.length > start)]]
-        found.update(steps[steps <= min(segment.last_step, last_step)].tolist())
-    return sorted(found)
+    """The steps up to `last_step` with a row that holds any of the tokens start..stop - 1."""
+    found = spans_that_drew(curriculum, source, Stretches([start, stop]), last_step)
+    return sorted({step for steps, _ in found for step in steps.tolist()})

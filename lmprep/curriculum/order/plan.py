@@ -6,12 +6,17 @@ everything else from 0.
 """
 
 from bisect import bisect_left
+from collections.abc import Iterator
 from functools import cached_property
+
+import numpy as np
 
 from lmprep.curriculum.order.mixing import Mixer
 from lmprep.curriculum.order.permutation import Shuffles
 from lmprep.curriculum.recipe.settings import PackingName
 from lmprep.errors import LmprepError
+from lmprep.shards.reader import PlacedDocument
+from lmprep.shards.stretches import Stretches
 from lmprep.storage.records import Record, added
 
 ORDER_VERSION = 1
@@ -70,6 +75,24 @@ class Amendment(Record):
     changes: list[str]
 
 
+class Withholding(Record):
+    """The documents that `data.withhold` names, from some step on. None of them is held out."""
+
+    after_step: int  # the steps that were done
+    documents: dict[str, list[PlacedDocument]]  # by source, in stored order
+
+    @cached_property
+    def origins(self) -> list[tuple[str, int]]:
+        return sorted({(d.file, d.row) for own in self.documents.values() for d in own})
+
+    @cached_property
+    def stretches(self) -> dict[str, Stretches]:
+        return {
+            name: Stretches([(document.start, document.stop) for document in own])
+            for name, own in self.documents.items()
+        }
+
+
 class Plan(Record):
     order_version: int
     seed: int
@@ -83,6 +106,7 @@ class Plan(Record):
     pins: list[Pin]  # in the order of `sources`
     segments: list[PlanSegment]
     amendments: list[Amendment]
+    withholdings: list[Withholding] = added([])  # each lasts until the next
 
     @property
     def steps(self) -> int:
@@ -129,6 +153,13 @@ class Plan(Record):
             quotas = {self.source_numbers[name]: n for name, n in segment.quotas.items()}
             self._mixers[segment.first_step] = Mixer(quotas)
         return self._mixers[segment.first_step]
+
+    def withheld(self, source: str, steps: np.ndarray) -> Iterator[tuple[np.ndarray, Stretches]]:
+        """For each list with documents of a source: which of `steps` it rules, and their tokens."""
+        ruling = np.searchsorted([each.after_step for each in self.withholdings], steps) - 1
+        for number, each in enumerate(self.withholdings):
+            if source in each.documents:
+                yield ruling == number, each.stretches[source]
 
     def check_step(self, step: int, lowest: int = 1) -> None:
         if not lowest <= step <= self.steps:

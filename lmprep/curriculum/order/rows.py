@@ -7,11 +7,12 @@ import numpy as np
 
 from lmprep.curriculum.order.addresses import Addresses, by_source
 from lmprep.curriculum.order.curriculum import Curriculum
-from lmprep.curriculum.order.masking import masked_slots
+from lmprep.curriculum.order.masking import masked_slots, withheld_slots
 from lmprep.curriculum.order.packings.base import RowSpans
 from lmprep.errors import LmprepError
 from lmprep.shards.manifest import id_dtype
 from lmprep.shards.reader import TokenSequence
+from lmprep.shards.stretches import ranges_joined
 
 PAD_INPUT = 0
 PAD_TARGET = -100
@@ -26,6 +27,7 @@ class RowTokens(NamedTuple):
     filled: np.ndarray | None  # each row's slots before its padding; None if all rows are full
     masked: np.ndarray | None = None  # bool like `targets`; None if no row is of a masked source
     positions: np.ndarray | None = None  # within each span, if the packing separates them
+    withheld: np.ndarray | None = None  # bool like `targets`; None if the plan withholds nothing
 
     def ids(self, rows: slice = slice(None), out: np.ndarray | None = None) -> np.ndarray:
         """Inputs and targets, padded: int64 [2, rows, seq_len]."""
@@ -36,19 +38,37 @@ class RowTokens(NamedTuple):
             filled = self.filled[rows]
             for row in np.flatnonzero(filled < inputs.shape[1]).tolist():
                 pair[0, row, filled[row] :], pair[1, row, filled[row] :] = PAD_INPUT, PAD_TARGET
-        if self.masked is not None:
-            np.copyto(pair[1], PAD_TARGET, where=self.masked[rows])
+        for left_out in (self.masked, self.withheld):
+            if left_out is not None:
+                np.copyto(pair[1], PAD_TARGET, where=left_out[rows])
         return pair
 
-    def masked_tokens(self, rows: slice) -> int:
-        return 0 if self.masked is None else int(np.count_nonzero(self.masked[rows]))
+    def left_out(self, rows: slice = slice(None)) -> "LeftOut":
+        none = np.zeros((len(self.inputs[rows]), 1), bool)
+        masked, withheld = (none if it is None else it[rows] for it in (self.masked, self.withheld))
+        kinds = withheld, masked & ~withheld, withheld & ~masked
+        return LeftOut(*(np.count_nonzero(slots, axis=1) for slots in kinds))
+
+    def left_out_totals(self, rows: slice) -> list[int]:
+        if self.masked is None and self.withheld is None:  # as most are, and a batch is quick
+            return [0] * len(LeftOut._fields)
+        return [int(counts.sum()) for counts in self.left_out(rows)]
+
+
+class LeftOut(NamedTuple):
+    """For each row, the sampled targets that are -100."""
+
+    withheld: np.ndarray
+    masked: np.ndarray  # and not withheld
+    otherwise_trained: np.ndarray  # withheld and not masked
 
 
 def read_rows(curriculum: Curriculum, rows: Addresses) -> RowTokens:
     """The tokens at these addresses."""
     several = curriculum.packing.SEPARATES or len(rows.spans.row) > len(rows.source)
     tokens = (_side_by_side if several else _one_span_each)(curriculum, rows)
-    return tokens._replace(masked=_masked(curriculum, rows))
+    tokens = tokens._replace(masked=_masked(curriculum, rows))
+    return _withholding(curriculum, rows, tokens) if curriculum.plan.withholdings else tokens
 
 
 def _masked(curriculum: Curriculum, rows: Addresses) -> np.ndarray | None:
@@ -56,9 +76,21 @@ def _masked(curriculum: Curriculum, rows: Addresses) -> np.ndarray | None:
     for number, here in by_source(rows.source[rows.spans.row]):
         if plan.pins[number].masks:
             masked = np.zeros((len(rows.row), plan.seq_len), bool) if masked is None else masked
-            own = RowSpans(*(field[here] for field in rows.spans))
-            masked[masked_slots(curriculum.sequence(plan.sources[number]).masks, own)] = True
+            masks = curriculum.sequence(plan.sources[number]).masks
+            masked[masked_slots(masks, rows.spans.chosen(here))] = True
     return masked
+
+
+def _withholding(curriculum: Curriculum, rows: Addresses, tokens: RowTokens) -> RowTokens:
+    """A withheld document's inputs become separators, and its targets are marked."""
+    plan, inputs = curriculum.plan, tokens.inputs.copy()  # they may share memory with the targets
+    withheld = np.zeros(inputs.shape, bool)
+    for number, here in by_source(rows.source[rows.spans.row]):
+        spans = rows.spans.chosen(here)
+        for ruled, stretches in plan.withheld(plan.sources[number], rows.step[spans.row]):
+            input_slots, target_slots = withheld_slots(stretches, spans.chosen(ruled))
+            inputs[input_slots], withheld[target_slots] = curriculum.eod_id, True
+    return tokens._replace(inputs=inputs, withheld=withheld)
 
 
 def _one_span_each(curriculum: Curriculum, rows: Addresses) -> RowTokens:
@@ -114,9 +146,8 @@ def _tiles(sizes: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
     width = 1
     while width <= sizes.max(initial=0):
         fitting = np.flatnonzero((width <= sizes) & (sizes < _TILE_STEP * width))
-        counts = -(-sizes[fitting] // width)
-        span = fitting.repeat(counts)
-        numbers = np.arange(len(span)) - (counts.cumsum() - counts).repeat(counts)
+        which, numbers = ranges_joined(np.zeros_like(fitting), -(-sizes[fitting] // width))
+        span = fitting[which]
         yield width, span, np.minimum(numbers * width, sizes[span] - width)
         width *= _TILE_STEP
 

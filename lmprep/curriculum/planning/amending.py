@@ -19,20 +19,20 @@ USE_AMEND = "Restore it, or pass --amend to change the run from its checkpoint o
 
 
 def mixture_keys(table: Table) -> list[str]:
-    """Those of a recipe's keys for phases and caps that it sets."""
-    caps = [key for key in _CAP_KEYS if key in inner_table(table, "data")]
+    """Those of a recipe's keys for phases, caps and withholding that it sets."""
+    caps = [key for key in (*_CAP_KEYS, "withhold") if key in inner_table(table, "data")]
     return ["phase", *caps] if "phase" in table else caps
 
 
 def inherit(table: Table, parent: Curriculum) -> Table:
     """Lay a recipe over its parent's resolved one, so that no newer default reaches a run.
 
-    Phases and caps are the exception: deleting one from the file is a change like any other.
+    `mixture_keys` are the exception: deleting one from the file is a change like any other.
     """
     old = parent.recipe.model_dump(mode="json")
     old["optimizer"].setdefault("normalise", None)  # it is not stored when unset
     for key in parent.file_keys:
-        del (old if key == "phase" else old["data"])[key]
+        (old if key == "phase" else old["data"]).pop(key, None)
     if inner_table(table, "train").keys() & set(BUDGET_KEYS):
         old["train"] |= dict.fromkeys(BUDGET_KEYS)
     for name, kind in (("model", "family"), ("optimizer", "name")):

@@ -6,7 +6,7 @@ from typing import Any
 
 from lmprep.curriculum.accounting.ledger import Ledger, ledger_at
 from lmprep.curriculum.accounting.run_folder import ShardPaths
-from lmprep.curriculum.accounting.run_recipe import model_folder, shards_override
+from lmprep.curriculum.accounting.run_recipe import model_folder, shards_override, withheld_name
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.curriculum.order.packings.documents import crop_limits
 from lmprep.curriculum.order.packings.registry import PACKINGS
@@ -16,11 +16,12 @@ from lmprep.curriculum.order.pinning import (
     pinned_sequence,
     tokenizer_hash,
 )
-from lmprep.curriculum.order.plan import ORDER_VERSION, Amendment, Pin, Plan
+from lmprep.curriculum.order.plan import ORDER_VERSION, Amendment, Pin, Plan, Withholding
 from lmprep.curriculum.planning import amending, intent
 from lmprep.curriculum.planning.segments import PlanRequest, lay_out
 from lmprep.curriculum.planning.shard_checks import pretrained_faults, pretrained_warnings
 from lmprep.curriculum.planning.shortage import shortage_faults
+from lmprep.curriculum.planning.withholding import locate, read_origins, withholdings_with
 from lmprep.curriculum.recipe.checks import Draft, checked, read_draft
 from lmprep.curriculum.recipe.idle_keys import idle_key_faults
 from lmprep.curriculum.recipe.settings import DataSettings, Recipe
@@ -106,6 +107,10 @@ def prepare_table(
     if draft.model and folders and not parent:
         draft = replace(draft, model=draft.model.for_new_run(folders[0].vocab_size))
     planned = _plan(draft, folders, work) if folders else None
+    if planned and draft.data:
+        given = draft.data.withhold if written.has("data", "withhold") or not parent else None
+        planned = _withholding(planned, draft.data, path.parent / given if given else None, work)
+        draft = replace(draft, data=draft.data.changed(withhold=withheld_name(planned)))
     if draft.model and draft.data and folders:
         work.faults += draft.model.faults(
             vocab_size=folders[0].vocab_size, seq_len=draft.data.seq_len
@@ -140,6 +145,25 @@ def prepare_table(
     )
     curriculum.warnings = work.warnings + intent.doubts(curriculum, written)
     return curriculum
+
+
+def _withholding(plan: Plan, data: DataSettings, file: Path | None, work: _Planning) -> Plan:
+    """`plan` with the list in `file`, or else with the one that `data` has from the parent."""
+    earlier = work.parent.plan.withholdings if work.parent else []
+    inherited = earlier[-1].origins if earlier and data.withhold else []
+    try:
+        documents = locate(read_origins(file) if file else inherited, plan, work.homes)
+    except LmprepError as error:
+        work.faults.append(f"data.withhold: {error}")
+        return plan
+    new = Withholding(after_step=work.step, documents=documents)
+    if file and not documents:
+        work.warnings.append(f"{file} names no training document, so nothing is withheld")
+    if work.parent and not work.amend and new.origins != (earlier[-1].origins if earlier else []):
+        work.faults.append(
+            f"data.withhold: the run withholds other documents. {amending.USE_AMEND}"
+        )
+    return plan.changed(withholdings=withholdings_with(earlier, new))
 
 
 def _resolve(table: Table, draft: Draft, planned: Plan | None, faults: list[str]) -> Recipe | None:

@@ -15,12 +15,12 @@ from lmprep.curriculum.recipe.training_settings import (
     TrainSettings,
 )
 from lmprep.models.settings import ModelSettings
-from lmprep.storage.records import Record
+from lmprep.storage.records import Record, added
 
 BUDGET_KEYS = ("tokens", "steps", "epochs")
 
 Weight = Annotated[float, Field(ge=0)]
-PackingName = Literal["windows", "documents", "streams"]
+PackingName = Literal["windows", "documents", "streams", "bestfit"]
 Crop = Literal["start", "end", "random"]
 Seed = Annotated[int, Field(ge=0, lt=2**63, strict=True)]
 
@@ -52,7 +52,7 @@ class DataSettings(_StrictTable):
     packing: PackingName = Field(
         "windows",
         description="A row is a window that crosses documents, one padded document, "
-        "or the next window of a stream.",
+        "the next window of a stream, or whole documents side by side.",
     )
     max_epochs: float | None = Field(
         None,
@@ -90,6 +90,12 @@ class DataSettings(_StrictTable):
         64, ge=1, description="For `streams`: consecutive windows that a row follows."
     )
     sources: dict[str, SourceSettings] = Field({}, description="Settings by source name.")
+    withhold: str | None = added(
+        None,
+        min_length=1,
+        description="JSON Lines with `file` and `row`, relative to the recipe: documents that "
+        "keep their place in the order and are not trained on.",
+    )
 
     @field_validator("crop")
     @classmethod

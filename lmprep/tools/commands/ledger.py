@@ -4,9 +4,10 @@ from pathlib import Path
 
 import click
 
-from lmprep.curriculum.accounting.audit import audit
+from lmprep.curriculum.accounting.audit import audit_of
 from lmprep.curriculum.accounting.balance import ledger_of
 from lmprep.curriculum.accounting.ledger_tables import ledger_tables, sources_table
+from lmprep.curriculum.accounting.record import open_accounted
 from lmprep.curriculum.accounting.run_folder import StoredRun
 from lmprep.curriculum.accounting.trace import DocumentTrace, StepTrace, trace_document, trace_step
 from lmprep.progress import note
@@ -36,7 +37,7 @@ def ledger_command(
     Example:
       lmprep ledger run --format latex > data-tables.tex
     """
-    stored = StoredRun(run, shards)
+    stored = open_accounted(run, shards)
     ledger = ledger_of(stored, step)
     if as_json:
         print_json(ledger)
@@ -63,13 +64,15 @@ def audit_command(run: Path, shards: tuple[Path, ...], as_json: bool) -> None:
     Example:
       lmprep audit run
     """
-    ledger = audit(run, shards=shards)
+    ledger = audit_of(stored := open_accounted(run, shards))
     if as_json:
         print_json(ledger)
     else:
         print_table(*sources_table(ledger))
         click.echo("Audit passed: the shards' hashes, the data digest and the tally all agree.")
-    print_next("report", run, "-o", "report.html", *shards_flags(shards))
+    note(f"The data digest after step {stored.step:,} is {stored.progress.data_digest}")
+    if isinstance(stored, StoredRun):
+        print_next("report", run, "-o", "report.html", *shards_flags(shards))
 
 
 @click.command("trace")
@@ -106,8 +109,11 @@ def trace_command(
         following = ["--file", rows[0][1], "--row", rows[0][2]]
     elif step is None and file is not None and row is not None:
         result = trace_document(run, file, row, shards=shards)
-        headers, skipped = ["step", "outcome"], result.get("skipped", [])
-        rows = [[str(s), "skipped" if s in skipped else "trained"] for s in result["steps"]]
+        headers = ["step", "outcome"]
+        outcomes = dict.fromkeys(result["steps"], "trained")
+        outcomes |= dict.fromkeys(result.get("withheld", []), "withheld")
+        outcomes |= dict.fromkeys(result.get("skipped", []), "skipped")
+        rows = [[str(step), outcome] for step, outcome in outcomes.items()]
         following = ["--step", rows[0][0] if rows else 1]
     else:
         raise click.UsageError("give either --step N, or both --file F and --row R")

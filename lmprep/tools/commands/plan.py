@@ -98,11 +98,11 @@ def _print_run(curriculum: Curriculum, ledger: Ledger) -> None:
         padding = format_count(sum(account["padding_tokens"] for account in accounts))
         cropped = format_count(sum(account["cropped_tokens"] for account in accounts))
         short = format_count(sum(account["short_tokens"] for account in accounts))
-        click.echo(
-            f"{padding} slots are padding; an epoch loses {cropped} tokens to cropping "
-            f"and {short} in short documents"
-        )
+        losses = f"; an epoch loses {cropped} tokens to cropping and {short} in short documents"
+        click.echo(f"{padding} slots are padding{'' if cropped == short == '0' else losses}")
     for name, account in ledger["sources"].items():
+        if withheld := account.get("withheld_tokens"):
+            click.echo(printable(f"{name}: {withheld:,} tokens are withheld"))
         if masked := account.get("masked_tokens"):
             share = f"{masked:,} of {account['sampled_tokens']:,} tokens"
             click.echo(

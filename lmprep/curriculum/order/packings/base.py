@@ -9,6 +9,7 @@ import numpy as np
 from lmprep.curriculum.order.plan import Pin, Plan
 from lmprep.curriculum.recipe.settings import DataSettings, exact
 from lmprep.shards.reader import TokenSequence
+from lmprep.shards.stretches import Stretches
 
 
 class RowSpans(NamedTuple):
@@ -34,6 +35,13 @@ class RowSpans(NamedTuple):
         stacked = [np.stack([places[spans.row], *spans[1:]]) for places, spans in parts]
         fields = np.concatenate([np.zeros((len(cls._fields), 0), np.int64), *stacked], axis=1)
         return cls(*fields[:, fields[0].argsort(kind="stable")])
+
+    def chosen(self, which: np.ndarray) -> "RowSpans":
+        return RowSpans(*(field[which] for field in self))
+
+    def target_ranges(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each span's first target in its source, and the place after its last."""
+        return self.start + 1, self.start + self.length
 
     def targets(self) -> np.ndarray:
         """The filled slots of each row."""
@@ -105,8 +113,8 @@ class Packing(ABC):
         """What these windows hold, when they are drawn as these samples."""
 
     @abstractmethod
-    def windows_over(self, source: str, start: int, stop: int) -> np.ndarray:
-        """The windows that may hold any of the tokens from `start` up to `stop`."""
+    def windows_over(self, source: str, wanted: Stretches) -> np.ndarray:
+        """The windows that may hold any of these tokens, each once."""
 
     @abstractmethod
     def targets(self, source: str, windows: int) -> int:

@@ -19,6 +19,7 @@ from lmprep.curriculum.order.permutation import keyed_hash, make_key
 from lmprep.curriculum.order.plan import Pin, Plan
 from lmprep.curriculum.recipe.settings import DataSettings, exact
 from lmprep.shards.reader import TokenSequence
+from lmprep.shards.stretches import Stretches, ranges_joined
 
 _BLOCK = 1 << 14  # draws between the running totals that `targets` keeps
 
@@ -134,10 +135,10 @@ class DocumentPacking(WholeDocumentPacking["_DocumentRows"]):
         offsets = _crop_offsets(plan.seed, plan.crop_limits, samples, spare)
         return RowSpans.one_each(documents.starts[windows] + offsets, lengths)
 
-    def windows_over(self, source: str, start: int, stop: int) -> np.ndarray:
+    def windows_over(self, source: str, wanted: Stretches) -> np.ndarray:
         starts = self.rows(source).starts
-        first = max(int(starts.searchsorted(start, "right")) - 1, 0)
-        return np.arange(first, starts.searchsorted(stop))
+        firsts = np.maximum(starts.searchsorted(wanted.starts, "right") - 1, 0)
+        return np.unique(ranges_joined(firsts, starts.searchsorted(wanted.stops))[1])
 
     def open_rows(self, pin: Pin) -> "_DocumentRows":
         plan, bounds = self.plan, self.sequence(pin.name).document_bounds()

@@ -13,6 +13,7 @@ from lmprep.curriculum.order.packings.base import (
 from lmprep.curriculum.order.plan import Pin
 from lmprep.curriculum.recipe.settings import DataSettings
 from lmprep.shards.reader import TokenSequence
+from lmprep.shards.stretches import Stretches, ranges_joined
 
 
 class WindowPacking(Packing):
@@ -33,9 +34,10 @@ class WindowPacking(Packing):
     def spans(self, source: str, windows: np.ndarray, samples: np.ndarray) -> RowSpans:
         return RowSpans.one_each(windows * self.plan.seq_len, self.plan.seq_len + 1)
 
-    def windows_over(self, source: str, start: int, stop: int) -> np.ndarray:
-        first, last = max(start - 1, 0) // self.plan.seq_len, (stop - 1) // self.plan.seq_len
-        return np.arange(first, min(last + 1, self.plan.pin(source).windows))
+    def windows_over(self, source: str, wanted: Stretches) -> np.ndarray:
+        firsts = np.maximum(wanted.starts - 1, 0) // self.plan.seq_len
+        stops = np.minimum(-(-wanted.stops // self.plan.seq_len), self.plan.pin(source).windows)
+        return np.unique(ranges_joined(firsts, stops)[1])
 
     def targets(self, source: str, windows: int) -> int:
         return windows * self.plan.seq_len
