@@ -28,6 +28,7 @@ COMMANDS = {
     "ledger": "ledger",
     "audit": "ledger",
     "trace": "ledger",
+    "find": "find",
     "eval": "model",
     "sample": "model",
     "report": "report",

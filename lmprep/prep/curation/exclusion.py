@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -22,36 +23,55 @@ SHORTEST_QUOTE_WORDS = 8
 SET_NAME = "excluded.ngrams"  # in the work folder
 
 
-def _phrases(texts: pa.Array, *, are_records: bool) -> Iterator[np.ndarray]:
-    """The n-grams of each string by itself; of a short string or record, all its words."""
-    strings = pc.split_pattern(texts, STRING_END if are_records else "\n").flatten()
-    yield ngram_hashes(strings, NGRAM_WORDS, short_too=True)[0]
+class Phrases(NamedTuple):
+    """Each one's hash, the row of the record that it is from, and its number of words."""
+
+    hashes: np.ndarray
+    rows: np.ndarray
+    words: np.ndarray
+
+
+def _ngrams(texts: pa.Array, rows: np.ndarray, *, only_whole: bool = False) -> Phrases:
     hashes, starts = ngram_hashes(texts, NGRAM_WORDS, short_too=True)
-    yield hashes[starts[:-1][np.diff(starts) == 1]] if are_records else hashes
+    counts, words = np.diff(starts), np.diff(ngram_hashes(texts, 0, short_too=False)[1])
+    kept = (counts == 1).repeat(counts) if only_whole else slice(None)
+    words = np.minimum(words, NGRAM_WORDS)
+    return Phrases(hashes[kept], rows.repeat(counts)[kept], words.repeat(counts)[kept])
 
 
-def _file_phrases(file: InputFile, settings: ReadSettings) -> Iterator[np.ndarray]:
-    records = quotable = 0
+def _batch_phrases(file: InputFile, settings: ReadSettings) -> Iterator[Phrases]:
+    are_records, records = file.format != "text", 0
     for batch in Cleaner([FileSection(file)], settings, skip_faults=False).batches():
-        yield from _phrases(batch["text"], are_records=file.format != "text")
-        _, starts = ngram_hashes(batch["text"], SHORTEST_QUOTE_WORDS, short_too=False)
+        rows = batch["row"].to_numpy()
+        strings = pc.split_pattern(batch["text"], STRING_END if are_records else "\n")
+        yield _ngrams(strings.flatten(), rows[pc.list_parent_indices(strings)])
+        yield _ngrams(batch["text"], rows, only_whole=are_records)
         records += len(batch)
-        quotable += int(np.count_nonzero(np.diff(starts)))
     if not records:
-        raise LmprepError(f"--exclude {file.location.shown} holds no text; check the path")
-    if quotable < records:
+        raise LmprepError(f"{file.location.shown} holds no text; check the path")
+
+
+def file_phrases(file: InputFile, settings: ReadSettings) -> Phrases:
+    """The n-grams of each string by itself; of a short string or record, all its words."""
+    return Phrases(*map(np.concatenate, zip(*_batch_phrases(file, settings), strict=True)))
+
+
+def _hashes(file: InputFile, encoding: str | None) -> np.ndarray:
+    found = file_phrases(file, ReadSettings(encoding=encoding))
+    records = len(np.unique(found.rows))
+    if short := records - len(np.unique(found.rows[found.words >= SHORTEST_QUOTE_WORDS])):
         warn(
-            f"{records - quotable:,} of {records:,} records in {file.location.shown} have under "
+            f"{short:,} of {records:,} records in {file.location.shown} have under "
             f"{SHORTEST_QUOTE_WORDS} words; they exclude only documents of just those words"
         )
+    return found.hashes
 
 
 def save_exclusions(
     files: list[InputFile], encoding: str | None, earlier: Path | None, work: Path
 ) -> FileRecord:
     """Put the phrases of `files`, and those of an `earlier` set, where the workers find them."""
-    settings = ReadSettings(encoding=encoding)
-    found = [phrases for file in files for phrases in _file_phrases(file, settings)]
+    found = [_hashes(file, encoding) for file in files]
     found += [np.fromfile(earlier, np.uint64)] if earlier else []
     phrases = np.unique(np.concatenate(found))
     if not len(phrases):
@@ -63,4 +83,9 @@ def save_exclusions(
 def load_exclusions(work: Path, hash: str) -> DropRule:
     """The rule that drops what quotes the saved set. Its `hash` tells cached sets apart."""
     phrases = PhraseSet(np.fromfile(work / SET_NAME, np.uint64))
-    return lambda batch: phrases.found_in(batch["text"], SHORTEST_QUOTE_WORDS, NGRAM_WORDS)
+
+    def quoting(batch: pa.RecordBatch) -> np.ndarray:
+        quotes = phrases.quotes(batch["text"], SHORTEST_QUOTE_WORDS, NGRAM_WORDS)
+        return np.bincount(quotes[:, 0], minlength=len(batch)) > 0
+
+    return quoting

@@ -103,8 +103,18 @@ def ngram_hashes(texts: pa.Array, n: int, *, short_too: bool) -> tuple[np.ndarra
     return _hash_ngrams(view, bounds, _letters(), n, short_too)
 
 
+def word_places(text: bytes) -> tuple[np.ndarray, np.ndarray]:
+    """The byte at which each word of a text starts, and the one after its end."""
+    codes, table = np.frombuffer(text.decode().encode("utf-32-le"), np.uint32), _letters()
+    letters = np.where(codes < len(table), table.take(codes, mode="clip"), _ALONE)
+    joins = (letters > 0) & (letters < _ALONE)
+    continues = np.r_[False, joins[:-1] & joins[1:], False]
+    places = np.append(np.flatnonzero(np.frombuffer(text, np.uint8) & 0xC0 != 0x80), len(text))
+    return places[:-1][(letters > 0) & ~continues[:-1]], places[1:][(letters > 0) & ~continues[1:]]
+
+
 @compiled
-def _have_phrases(
+def _quotes(
     words: np.ndarray,
     starts: np.ndarray,
     known: np.ndarray,
@@ -112,8 +122,8 @@ def _have_phrases(
     shortest: int,
     longest: int,
 ) -> np.ndarray:
-    found = np.zeros(len(starts) - 1, np.bool_)
-    for document in range(len(found)):
+    found = [(0, 0, 0, 0)]  # gives the list its type
+    for document in range(len(starts) - 1):
         start, stop = starts[document], starts[document + 1]
         least = min(shortest, stop - start)
         for first in range(start, stop - least + 1):
@@ -124,8 +134,9 @@ def _have_phrases(
                     value = _mix(total)
                     if maybe[value & np.uint64(len(maybe) - 1)]:
                         place = min(int(np.searchsorted(known, value)), len(known) - 1)
-                        found[document] |= known[place] == value
-    return found
+                        if known[place] == value:
+                            found.append((document, first - start, at - start, place))
+    return np.array(found)[1:]
 
 
 class PhraseSet:
@@ -137,10 +148,13 @@ class PhraseSet:
         self._maybe = np.zeros(size, bool)  # spares most phrases the binary search
         self._maybe[hashes & np.uint64(size - 1)] = True
 
-    def found_in(self, texts: pa.Array, shortest: int, longest: int) -> np.ndarray:
-        """Which texts hold a phrase of these many words. A shorter text must be one whole."""
+    def quotes(self, texts: pa.Array, shortest: int, longest: int) -> np.ndarray:
+        """Where texts hold a phrase of these many words. A shorter text must be one whole.
+
+        Each row has the number of the text, of its first and its last word, and of the phrase.
+        """
         words, starts = ngram_hashes(texts, 0, short_too=False)
-        return _have_phrases(words, starts, self._known, self._maybe, shortest, longest)
+        return _quotes(words, starts, self._known, self._maybe, shortest, longest)
 
 
 @compiled
