@@ -21,7 +21,7 @@ from lmprep.shards.manifest import ShardsManifest
 from lmprep.storage.files import StrPath, write_atomic
 from lmprep.storage.manifests import folder_kind
 from lmprep.storage.remote import redact
-from lmprep.tokenize.loading import load_tokenizer
+from lmprep.tokenize.loading import load_tokenizer, with_stored_separator
 from lmprep.tokenize.manifest import TokenizerManifest
 
 _SIZED_FOR = "# `lmprep run` sized this recipe for "  # and then its flags, as JSON
@@ -117,8 +117,10 @@ def check_same_stages(stages: Stages, *, curates: bool, replace: bool) -> None:
 def _has_other_tokenizer(stages: Stages, choice: TokenizerChoice) -> bool:
     if choice.from_shards:
         return False
+    stored = ShardsManifest.read(stages.shards).tokenizer
     if choice.tokenizer is not None:
-        info = load_tokenizer(choice.tokenizer, split_rule=choice.split_rule).info
+        given = load_tokenizer(choice.tokenizer, split_rule=choice.split_rule)
+        info = with_stored_separator(given, stored).info
     elif folder_kind(stages.tokenizer):
         trained = TokenizerManifest.read(stages.tokenizer)
         info = trained.tokenizer
@@ -126,7 +128,6 @@ def _has_other_tokenizer(stages: Stages, choice: TokenizerChoice) -> bool:
             return True
     else:
         return True
-    stored = ShardsManifest.read(stages.shards).tokenizer
     return stored is None or stored.hash != info.hash
 
 
