@@ -76,8 +76,18 @@ def cli() -> None:
     """
 
 
+def _tune_for_streaming() -> None:
+    """Settings of the whole process, which a library call must not impose."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # each idle thread would spin at first
+    # Once it has freed so large a block, glibc keeps smaller ones for reuse. Having them cleared
+    # afresh by the system takes a tenth of the time for JSON Lines.
+    bytes(30 << 20)
+
+
 def main() -> None:
     # With the default of 700, reading a large tokenizer.json spends a second looking for garbage.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)  # nor does all memory need a last search
+    if sys.argv[1:2] in (["ingest"], ["shard"]):
+        _tune_for_streaming()
     cli(prog_name="lmprep")
