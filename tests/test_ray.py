@@ -60,3 +60,16 @@ def test_same_bytes_as_the_local_engine(cluster, tmp_path, dedup, kill):
             assert not kill or kill_a_busy_worker(owner, driver)
         assert driver.returncode == 0
         assert folder_bytes(tmp_path / f"ray-{out}") == folder_bytes(tmp_path / out)
+
+
+def test_curate_gives_the_local_bytes_with_a_scorer_from_the_current_folder(cluster, tmp_path):
+    for source in range(3):
+        write_jsonl(tmp_path / f"raw/s{source}/text.jsonl", random_texts(200, seed=source % 2))
+    lmprep.ingest(tmp_path / "raw", tmp_path / "corpus")
+    (tmp_path / "mine.py").write_text("def size(texts): return [len(text) for text in texts]")
+    command = [sys.executable, "-m", "lmprep", "curate", "corpus", "--dedup=exact"]
+    command += ["--score=size=mine:size", "--where=size % 3 > 0", "--bucket=odd=size % 2 = 1"]
+    for engine in "local", "ray":
+        words = [*command, "-o", engine, "--engine", engine]
+        subprocess.run(words, env=cluster[1], cwd=tmp_path, check=True)
+    assert folder_bytes(tmp_path / "ray") == folder_bytes(tmp_path / "local")

@@ -49,6 +49,8 @@ def test_c4_leaves_the_lines_that_drop_a_document():
         ("Ask <jo.o'neil+x@mail.uni-ü.de>.", "Ask <email@example.com>."),
         ("请写信给li@mail.cn谢谢", "请写信给email@example.com谢谢"),
         ("a\nfrom 93.184.216.34:80, 93.184.216.35.\n", "a\nfrom 192.0.2.1:80, 192.0.2.1.\n"),
+        ("5.18.1.86 example.org\n5.18.1.86 - -", "192.0.2.1 example.org\n192.0.2.1 - -"),
+        ("5.18.1.86 is the server", "192.0.2.1 is the server"),
         ("nameserver 8.8.8.8", "nameserver 192.0.2.1"),
         ("[2606:4700:10::6814:179a]:443", "[2001:db8::1]:443"),
         ("at 2a00:1450:4001:81c:0:0:0:200e.", "at 2001:db8::1."),
@@ -66,7 +68,7 @@ def test_pii_spares_what_only_looks_like_it():
     texts = [
         "127.0.0.1 10.1.2.3 192.168.0.1 255.255.255.0 224.0.0.251 ::1 fe80::1",
         "1.2.3.4.5 v2.6.32.27 300.1.2.3, version 2.6.32.27",
-        "5.1.12.1 Introduction",
+        "5.1.12.1 Introduction\n5.18.1.86 Protocols",
         "@decorator a@b user@localhost 2020:10:10 std::vector task-" + "a" * 40,
         "",
     ]

@@ -206,6 +206,8 @@ def test_languages():
         "12 34",
     ]
     assert signal("lang", *texts) == ["en", "de", "zh", None]
+    assert signal("lang", "Notes") == [None]
+    assert signal("lang_score", "这个命令显示当前目录中的文件列表，以及它们的大小。")[0] > 0.9
     *known, unknown = signal("lang_score", *texts)
     assert all(0.65 < score <= 1 for score in known)
     assert unknown == 0

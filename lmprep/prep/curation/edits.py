@@ -77,6 +77,7 @@ _IP = re.compile(
     re.ASCII | re.IGNORECASE,
 )
 _NUMBERING = re.compile(r"(?:version|section|chapter|release|clause|§)\W{0,4}$", re.IGNORECASE)
+_HEADING = re.compile(r"1?\d(?:\.\d\d?){3} (?![\w-]+\.\w)[^\W\d]")  # a title follows, not a host
 _NETWORK = re.compile(r"\b(?:ip|ipv4|dns|address|host|ping)\b|server|://", re.IGNORECASE)
 
 
@@ -89,6 +90,8 @@ def _masked_ip(match: re.Match[str]) -> str:
     # Four small numbers are more often a section or a version than an address.
     small = address.version == 4 and max(address.packed) < 20
     numbering = _NUMBERING.search(before) or (small and not _NETWORK.search(before))
+    if not before and _HEADING.match(match.string):
+        numbering = not _NETWORK.search(match.string)
     public = address.is_global and not address.is_multicast
     return IP_MARKS[address.version] if public and not numbering else match[0]
 

@@ -28,11 +28,15 @@ _KEPT, _DROPPED = "#2f6fba", "#c9445a"
 
 
 def curation_sections(
-    folder: Path, corpus: CorpusManifest, curation: Curation, examples: Path | None
+    folder: Path,
+    corpus: CorpusManifest,
+    curation: Curation,
+    colours: Mapping[str, str],
+    examples: Path | None,
 ) -> list[Html]:
     steps = _funnel_steps(corpus, curation)
     sections = [section("Funnel", _funnel_chart(corpus, steps), _funnel_table(corpus, steps))]
-    if histograms := list(_histograms(folder, corpus, curation)):
+    if histograms := list(_histograms(folder, corpus, curation, colours)):
         sections.append(section("Rules", *histograms))
     sections.append(section("Languages", table(_languages(folder, corpus))))
     if examples:
@@ -68,9 +72,8 @@ def _funnel_chart(corpus: CorpusManifest, steps: Mapping[str, int]) -> Html:
     """A filter's rules are one bar."""
     drops: Counter[str] = Counter({"rows read": 0})
     for name, dropped in steps.items():
-        drops["earlier steps" if name.startswith("earlier: ") else name.partition(".")[0]] += (
-            dropped
-        )
+        bar = "earlier steps" if name.startswith("earlier: ") else name.partition(".")[0]
+        drops[bar] += dropped
     bars = list(drops.items())
     if len(bars) > _MOST_BARS:
         bars[_MOST_BARS - 1 :] = [("the rest", sum(n for _, n in bars[_MOST_BARS - 1 :]))]
@@ -89,17 +92,17 @@ def _funnel_chart(corpus: CorpusManifest, steps: Mapping[str, int]) -> Html:
     return chart("Documents after each step", charts.svg(draw, "documents", ""), colours)
 
 
-def _histograms(folder: Path, corpus: CorpusManifest, curation: Curation) -> Iterator[Html]:
+def _histograms(
+    folder: Path, corpus: CorpusManifest, curation: Curation, colours: Mapping[str, str]
+) -> Iterator[Html]:
     measured: dict[str, list[Group]] = defaultdict(list)
     for group in (group for group in corpus.groups if group.measures):
         measured[group.source].append(group)
-    colours = charts.source_colours(
-        {name: sum(group.counts.read for group in groups) for name, groups in measured.items()}
-    )
     frames = [
         pl.DataFrame(batch).with_columns(source=pl.lit(name))
-        for name in colours
-        for group in measured[name][:: -(-len(measured[name]) // _GROUPS_READ)]
+        for name, groups in measured.items()
+        if name in colours
+        for group in groups[:: -(-len(groups) // _GROUPS_READ)]
         for batch in read_list(folder, group.measures)
     ]
     tests = {rule.name: rule_condition(rule) for rule in curation.settings.rules}

@@ -36,15 +36,6 @@ def _text_lengths(folder: Path, parts: list[Part]) -> np.ndarray:
 
 def corpus_body(folder: Path, examples: Path | None = None) -> list[Html]:
     manifest = CorpusManifest.read(folder)
-    if manifest.curation:
-        from lmprep.tools.report.curation import curation_sections  # loads polars
-
-        more = curation_sections(folder, manifest, manifest.curation, examples)
-        return [*_corpus_contents(folder, manifest), *more]
-    return _corpus_contents(folder, manifest)
-
-
-def _corpus_contents(folder: Path, manifest: CorpusManifest) -> list[Html]:
     parts: dict[tuple[str, str], list[Part]] = {
         (n, s): [] for n in manifest.sources for s in SPLITS
     }
@@ -70,7 +61,12 @@ def _corpus_contents(folder: Path, manifest: CorpusManifest) -> list[Html]:
         charts.lengths_chart(lengths, colours, "bytes", _SAMPLED),
         *map(table, rows_tables(manifest.counts())),
     ]
-    return [facts(head), section("Contents", *figures)]
+    body = [facts(head), section("Contents", *figures)]
+    if manifest.curation:
+        from lmprep.tools.report.curation import curation_sections  # loads polars
+
+        body += curation_sections(folder, manifest, manifest.curation, colours, examples)
+    return body
 
 
 def _token_lengths(sequence: TokenSequence) -> np.ndarray:

@@ -188,7 +188,7 @@ SIGNALS = {
     "chars": _count(_chars, "characters (code points)"),
     "words": _count(_words, "words; a punctuation mark is one"),
     "lines": _count(_lines, "lines, blank ones too"),
-    "lang": Signal(pl.String, _language, "the language's ISO 639 code"),
+    "lang": Signal(pl.String, _language, "the language's ISO 639-1 code"),
     "lang_score": _ratio(_language, "the probability of that language"),
     "sentences": _count(_words, "sentences; each line starts one"),
     "real_words": _count(_words, "words that are not only punctuation"),
