@@ -4,6 +4,9 @@ import unicodedata
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
+
 from lmprep.errors import LmprepError, listed
 from lmprep.prep.corpus import Part
 from lmprep.tokenize.base import ByteTokenizer, LibraryTokenizer, Tokenizer
@@ -31,6 +34,12 @@ def _characters(text: str) -> Counter[str]:
     return Counter(unicodedata.normalize("NFKC", text))
 
 
+def _round_trip(tokenizer: Tokenizer, texts: list[str]) -> list[str]:
+    ids, lengths = tokenizer.encode_documents(pa.array(texts, pa.large_string()), bos=False)
+    documents = np.split(ids, np.cumsum(lengths))[:-1]
+    return [tokenizer.decode(document[:-1]) for document in documents]
+
+
 def measure_lost_text(
     corpus: Path, parts: list[Part], tokenizer: Tokenizer, allow_lossy: bool
 ) -> dict[str, float]:
@@ -41,10 +50,10 @@ def measure_lost_text(
     shares, refused = {}, []
     for source, passages in draw_sample(corpus, parts, budget).items():
         lost, total = Counter[str](), 0
-        for passage in passages:
-            text = passage.strip(" ")  # passages are cut at spaces
+        texts = [passage.strip(" ") for passage in passages]  # they are cut at spaces
+        for text, decoded in zip(texts, _round_trip(tokenizer, texts), strict=True):
             given = _characters(text)
-            lost += given - _characters(tokenizer.decode(tokenizer.encode(text)))
+            lost += given - _characters(decoded)
             total += given.total()
         if not lost:
             continue
