@@ -61,6 +61,7 @@ def json_pieces(spec: Spec, hidden: Collection[str]) -> Pieces | Obstacle:
         pieces = build(model, vocabulary, normalisers, splitters)
     except _UnfitError as unfit:
         return unfit.obstacle
+    pa.default_memory_pool().release_unused()  # 60 MB, after the merges of a large vocabulary
     added_bytes = sum(len(token) for group in pieces.added for token in group)
     return Obstacle.SIZE if len(pieces.spellings.data) + added_bytes > MAX_BYTES else pieces
 
@@ -75,7 +76,7 @@ class _Vocabulary:
     def __init__(self, spec: Spec, hidden: Collection[str]) -> None:
         self.ids: dict[str, int] = spec["model"]["vocab"]
         self._merges = spec["model"]["merges"]
-        numbers = self._numbers = np.fromiter(self.ids.values(), np.int64, len(self.ids))
+        numbers = self._numbers = np.fromiter(self.ids.values(), np.int32, len(self.ids))
         _refuse({Obstacle.IDS: not len(numbers) or np.bincount(numbers).max() > 1})
         tokens = np.full(numbers.max() + 1, "", object)
         tokens[numbers] = list(self.ids)
@@ -98,8 +99,7 @@ class _Vocabulary:
 
     def merges(self, spellings: Spellings) -> np.ndarray:
         """As `Bpe` takes them, less those with a token that no text gives."""
-        count = len(self._merges)
-        if count and isinstance(self._merges[0], str):
+        if self._merges and isinstance(self._merges[0], str):
             pairs = pc.split_pattern(pa.array(self._merges, pa.string()), " ")
         else:
             pairs = pa.array(self._merges, pa.list_(pa.string()))
@@ -107,10 +107,10 @@ class _Vocabulary:
         tokens = pa.concat_arrays([pairs.values, pc.binary_join(pairs, "")])
         found = pc.index_in(tokens, pa.array(list(self.ids), pa.string()))
         _refuse({Obstacle.MERGES: found.null_count})
-        parts, joined = np.split(self._numbers[found.to_numpy()], [2 * count])
-        ids = np.stack([parts[::2], parts[1::2], joined])
+        parts, joined = np.split(self._numbers[found.to_numpy()], [2 * len(pairs)])
+        merges = np.stack([parts[::2], parts[1::2], joined, np.arange(len(pairs), dtype=np.int32)])
         spelled = np.diff(spellings.bounds) > 0
-        return np.vstack([ids, np.arange(count)]).compress(spelled[ids].all(axis=0), axis=1)
+        return merges.compress(spelled[merges[:3]].all(axis=0), axis=1)
 
 
 def _in_bytes(tokens: dict[str, int]) -> dict[bytes, int]:

@@ -86,10 +86,10 @@ def _bpe(ids: dict[str, int], scores: np.ndarray) -> Bpe:
         for cut in range(1, len(piece)):
             if piece[cut:] in ids and piece[:cut] in ids:
                 found += ids[piece[:cut]], ids[piece[cut:]], number
-    merges = np.array(found, np.int64).reshape(-1, 3).T
+    merges = np.array(found, np.int32).reshape(-1, 3).T
     _, ranks = np.unique(-scores, return_inverse=True)
     characters = {piece: number for piece, number in ids.items() if len(piece) == 1}
-    return Bpe(np.vstack([merges, ranks[merges[2]]]), characters)
+    return Bpe(np.vstack([merges, ranks[merges[2]]], dtype=np.int32), characters)
 
 
 def _normalised(library: Any, texts: pa.Array) -> Prepared:

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import orjson
 import tokenizers
 
 from lmprep.errors import LmprepError
@@ -89,7 +90,7 @@ class HuggingFaceTokenizer(LibraryTokenizer):
     ) -> None:
         self._name = name
         try:
-            spec = plain_spec(json.loads(content))
+            spec = plain_spec(orjson.loads(content.decode(json.detect_encoding(content))))
             vocabulary = vocabulary_of(spec)
             added = spec.get("added_tokens", [])
             special = [token["content"] for token in added if token["special"]]

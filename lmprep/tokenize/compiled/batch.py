@@ -61,6 +61,13 @@ def room(purpose: str, size: int) -> np.ndarray:
     return kept[:size]
 
 
+def copied(data: np.ndarray) -> np.ndarray:
+    """A copy of bytes in Arrow's pool, which uses freed memory again. numpy would ask for fresh."""
+    copy = np.frombuffer(pa.allocate_buffer(len(data)), np.uint8)
+    copy[:] = data
+    return copy
+
+
 def lay_out(texts: pa.Array, prefixed: np.ndarray) -> Text:
     """The documents, cut only at their starts and ends. Those in `prefixed` gain a space."""
     source, bounds = text_buffers(texts)

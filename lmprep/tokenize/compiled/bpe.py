@@ -14,9 +14,10 @@ import numpy as np
 from lmprep.prep.compiling import called, inlined, unsigned, wide
 from lmprep.tokenize.compiled.batch import Work
 from lmprep.tokenize.compiled.machine import kernel, mixed, store
-from lmprep.tokenize.compiled.pieces import Bpe, Pieces
-from lmprep.tokenize.compiled.trie import make_trie, piece_at, root, trie_of, walk
+from lmprep.tokenize.compiled.pieces import Bpe, Pieces, Spellings
+from lmprep.tokenize.compiled.trie import piece_at, root, trie_of, walk
 from lmprep.tokenize.compiled.utf8 import character_bytes, code_point
+from lmprep.tokenize.compiled.whole_pieces import WholePieces, make_whole_pieces, whole_piece
 
 _GROUP = 32
 _EDGE = 2**31 - 1
@@ -34,24 +35,23 @@ class BpeTables(NamedTuple):
     characters: np.ndarray  # int32[code point]: its id + 1, or 0; empty if merging starts at bytes
     byte_ids: np.ndarray  # int32[byte]
     added: np.ndarray  # the trie of the added tokens
-    whole: np.ndarray  # the trie of the pieces that are taken without merging
+    whole: WholePieces  # the pieces that are taken without merging
     id_bytes: int
 
 
 def make_bpe_tables(pieces: Pieces, model: Bpe, id_bytes: int) -> BpeTables:
     slots = 1 << (2 * model.merges.shape[1]).bit_length()
     merges = Merges(np.full(2 * slots + 2, _FREE, np.int64), np.zeros(slots, np.uint8))
-    _add_merges(merges, np.ascontiguousarray(model.merges))
+    _add_merges(merges, np.ascontiguousarray(model.merges, np.int32))
     characters = np.zeros(0 if model.characters is None else sys.maxunicode + 1, np.int32)
     for character, number in (model.characters or {}).items():
         characters[ord(character)] = number + 1
-    ids = np.arange(len(pieces.spellings.bounds) - 1)
     return BpeTables(
         merges=merges,
         characters=characters,
         byte_ids=pieces.byte_ids,
         added=trie_of({token: n for group in pieces.added for token, n in group.items()}),
-        whole=make_trie(pieces.spellings, ids) if model.whole_chunks else trie_of({}),
+        whole=make_whole_pieces(pieces.spellings if model.whole_chunks else Spellings.of([])),
         id_bytes=id_bytes,
     )
 
@@ -59,12 +59,12 @@ def make_bpe_tables(pieces: Pieces, model: Bpe, id_bytes: int) -> BpeTables:
 @kernel
 def _add_merges(merges: Merges, listed: np.ndarray) -> None:
     for number in range(listed.shape[1]):
-        key = listed[0, number] << 32 | listed[1, number]
+        key = wide(listed[0, number]) << 32 | listed[1, number]
         home, bit = _hash(merges, key)
         merges.filter[home] |= 1 << bit
         slot = _find(merges, key, 2 * home)
         merges.table[slot] = key
-        merges.table[slot + 1] = listed[3, number] << 32 | listed[2, number]
+        merges.table[slot + 1] = wide(listed[3, number]) << 32 | listed[2, number]
 
 
 @inlined
@@ -160,17 +160,13 @@ def _merge_all(merges: Merges, work: Work, end: int) -> None:
             _enter(work, end, group)
 
 
-@inlined
-def _spelled(trie: np.ndarray, text: np.ndarray, start: int, stop: int) -> int:
-    return piece_at(trie, walk(trie, root(trie), text, start, stop))
-
-
 @called
 def merge_chunk(tables: BpeTables, work: Work, start: int, size: int, at: int) -> int:
     """Write the ids of `size` bytes of text from `at` on; return the next place."""
-    piece = _spelled(tables.added, work.text, start, start + size)
+    node = walk(tables.added, root(tables.added), work.text, start, start + size)
+    piece = piece_at(tables.added, node)
     if piece < 0:
-        piece = _spelled(tables.whole, work.text, start, start + size)
+        piece = whole_piece(tables.whole, work.text, start, size)
     if piece >= 0:
         store(work.ids, at, piece)
         return at + tables.id_bytes

@@ -11,7 +11,15 @@ import numpy as np
 
 from lmprep.prep.compiling import called, inlined, unsigned
 from lmprep.tokenize.compiled.batch import BLOCK, Work
-from lmprep.tokenize.compiled.machine import kernel, load, load_bytes, mixed, prefetch, store
+from lmprep.tokenize.compiled.machine import (
+    hash_bytes,
+    kernel,
+    load,
+    load_bytes,
+    mixed,
+    prefetch,
+    store,
+)
 
 SLOTS = 1 << 20
 SPILL_WORDS = 1 << 22
@@ -79,10 +87,7 @@ def _short_key(text: np.ndarray, start: int, size: int) -> tuple[int, int]:
 def _key(text: np.ndarray, start: int, size: int, variant: int) -> tuple[int, int]:
     if size < 16 and not variant:
         return _short_key(text, start, size)
-    low = 0
-    for offset in range(0, size, 8):
-        low = mixed(low ^ low >> 29 ^ load_bytes(text, start + offset, size - offset))
-    return low, variant << 16 | size
+    return hash_bytes(text, start, size), variant << 16 | size
 
 
 @inlined

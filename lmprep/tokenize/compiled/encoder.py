@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from lmprep.progress import warn
-from lmprep.tokenize.compiled.batch import Text, check_utf8, lay_out, make_work
+from lmprep.tokenize.compiled.batch import Text, check_utf8, copied, lay_out, make_work
 from lmprep.tokenize.compiled.bpe import BpeTables, make_bpe_tables
 from lmprep.tokenize.compiled.cache import (
     GROW_AFTER_BYTES,
@@ -60,7 +60,9 @@ class ChunkEncoder:
         bos_id, ends = -1 if bos_id is None else bos_id, np.empty(len(texts), np.int64)
         self._loop(self._tables, cache, text, work, make_block(), bos_id, eod_id, ends)
         lengths = np.diff(ends, prepend=0) // self._dtype.itemsize
-        return work.ids[: ends[-1]].view(self._dtype).copy(), lengths
+        ids = work.ids[: ends[-1]]
+        del text, work  # a huge chunk's room must go before its ids are copied
+        return copied(ids).view(self._dtype), lengths
 
     def _cut(self, text: Text) -> None:
         covered = np.zeros_like(text.cuts)

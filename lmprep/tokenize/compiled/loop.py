@@ -6,7 +6,7 @@ A `bos_id` of -1 means none.
 
 import numpy as np
 
-from lmprep.prep.compiling import pasted, wide
+from lmprep.prep.compiling import inlined, pasted, wide
 from lmprep.tokenize.compiled.batch import Text, Work, list_chunks
 from lmprep.tokenize.compiled.bpe import BpeTables, merge_chunk
 from lmprep.tokenize.compiled.cache import (
@@ -41,16 +41,31 @@ def encode_with_bpe(
         while start < stop:
             chunks = list_chunks(text.cuts, start, stop, block.edges)
             look_ahead(cache.slots, work.text, block, chunks)
-            for chunk in range(chunks):
-                count, _ = fetch_short(cache.slots, block.keys, chunk, work.ids, at)
-                if count == 0:
-                    start = block.edges[chunk]
-                    size = block.edges[chunk + 1] - start
-                    count = _bpe_chunk(tables, cache, work, start, size, at)
-                at += count
+            chunk = wide(0)
+            while chunk < chunks:
+                chunk, at = _cached_run(cache.slots, block.keys, chunk, chunks, work.ids, at)
+                if chunk < chunks:
+                    start, chunk = block.edges[chunk], chunk + 1
+                    at += _bpe_chunk(tables, cache, work, start, block.edges[chunk] - start, at)
             start = block.edges[chunks]
         store(work.ids, at, eod_id)
         ends[document] = at = at + tables.id_bytes
+
+
+@inlined
+def _cached_run(
+    slots: np.ndarray, keys: np.ndarray, first: int, chunks: int, ids: np.ndarray, at: int
+) -> tuple[int, int]:
+    """Write ids up to the first chunk that `fetch_short` misses; return that chunk, and `at`.
+
+    As a loop of its own, with no call inside, it keeps its variables in registers.
+    """
+    for chunk in range(first, chunks):
+        count, _ = fetch_short(slots, keys, chunk, ids, at)
+        if count == 0:
+            return chunk, at
+        at += count
+    return chunks, at
 
 
 @pasted

@@ -46,6 +46,14 @@ def load_bytes(array: np.ndarray, index: int, count: int) -> int:
 
 
 @inlined
+def hash_bytes(array: np.ndarray, index: int, count: int) -> int:
+    total = 0
+    for offset in range(0, count, 8):
+        total = mixed(total ^ total >> 29 ^ load_bytes(array, index + offset, count - offset))
+    return total
+
+
+@inlined
 def store(array: np.ndarray, index: int, word: int) -> None:
     for offset in range(8):
         array[unsigned(index + offset)] = word >> 8 * offset

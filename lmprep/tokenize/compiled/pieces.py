@@ -59,7 +59,7 @@ class Spellings:
 
 @dataclass(frozen=True)
 class Bpe:
-    merges: np.ndarray  # int64[4, merges]: left id, right id, joined id, rank (the lowest first)
+    merges: np.ndarray  # int32[4, merges]: left id, right id, joined id, rank (the lowest first)
     characters: dict[str, int] | None = None  # the ids that merging starts from; None for bytes
     whole_chunks: bool = False  # a chunk that spells a piece is that piece, whatever the merges
 
