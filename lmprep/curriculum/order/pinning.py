@@ -50,9 +50,13 @@ def open_folders(paths: list[Path]) -> tuple[list[Shards], list[str]]:
     return folders, faults
 
 
+def is_masked(shards: Shards, name: str, data: DataSettings) -> bool:
+    return name in shards.manifest.chat_sources and data.train_on(name) != "all"
+
+
 def pin_source(shards: Shards, name: str, data: DataSettings, since_step: int) -> Pin:
     train, val = shards.sequence(name), shards.sequence(name, "val")
-    masked = [train, val] if name in shards.manifest.chat_sources else []
+    masked = [train, val] if is_masked(shards, name, data) else []
     return Pin(
         name=name,
         tokens=train.tokens,

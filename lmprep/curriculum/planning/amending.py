@@ -33,6 +33,9 @@ def inherit(table: Table, parent: Curriculum) -> Table:
     old["optimizer"].setdefault("normalise", None)  # it is not stored when unset
     for key in parent.file_keys:
         (old if key == "phase" else old["data"]).pop(key, None)
+    for name, source in parent.recipe.data.sources.items():
+        if source.train_on and name in parent.plan.weighted:  # it is no cap, and cannot change
+            old = merged({"data": {"sources": {name: {"train_on": source.train_on}}}}, old)
     if inner_table(table, "train").keys() & set(BUDGET_KEYS):
         old["train"] |= dict.fromkeys(BUDGET_KEYS)
     for name, kind in (("model", "family"), ("optimizer", "name")):

@@ -5,10 +5,12 @@ from collections.abc import Mapping
 
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.curriculum.order.packings.registry import PACKINGS
+from lmprep.curriculum.order.pinning import is_masked
 from lmprep.curriculum.order.plan import Plan
+from lmprep.curriculum.planning.amending import START_AFRESH
 from lmprep.curriculum.planning.shard_checks import bos_faults, crop_faults
 from lmprep.curriculum.recipe.settings import Recipe
-from lmprep.curriculum.recipe.tables import WrittenKeys, value_text
+from lmprep.curriculum.recipe.tables import WrittenKeys, key_text, value_text
 from lmprep.shards.reader import Shards
 
 
@@ -39,6 +41,20 @@ def packing_faults(recipe: Recipe) -> list[str]:
         f'{recipe.model.family} cannot keep them apart; use "documents" or "windows", or the '
         "family gpt or hf"
     ]
+
+
+def mask_faults(recipe: Recipe, plan: Plan, homes: Mapping[str, Shards]) -> list[str]:
+    faults = []
+    for name in sorted(plan.weighted):
+        key, shards = key_text("data", "sources", name, "train_on"), homes[name]
+        if recipe.data.train_on(name) == "assistant" and name not in shards.manifest.chat_sources:
+            faults.append(
+                f"{key}: the source holds no conversations; remove this, or ingest it with --chat"
+            )
+        elif is_masked(shards, name, recipe.data) != bool(masks := plan.pin(name).masks):
+            was = value_text("assistant" if masks else "all")
+            faults.append(f"{key}: changed from {was}, which a run cannot do. {START_AFRESH}")
+    return faults
 
 
 def source_faults(

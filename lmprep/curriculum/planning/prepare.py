@@ -126,6 +126,7 @@ def prepare_table(
         work.faults += amending.rate_faults(parent.recipe, recipe)
     if recipe and planned:
         work.faults += intent.source_faults(recipe, written, planned, parent, work.homes)
+        work.faults += intent.mask_faults(recipe, planned, work.homes)
     if recipe and folders and not parent:
         meant = written.has("model", "vocab_size")
         work.faults += pretrained_faults(

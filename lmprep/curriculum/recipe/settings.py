@@ -40,6 +40,9 @@ class SourceSettings(_StrictTable):
     max_epochs: float | None = Field(
         default=None, gt=0, description="This source's cap. Unset: `data.max_epochs`."
     )
+    train_on: Literal["assistant", "all"] | None = added(
+        None, description="Which turns of conversations are targets. Unset: the assistant's."
+    )
 
 
 class DataSettings(_StrictTable):
@@ -112,6 +115,9 @@ class DataSettings(_StrictTable):
         """The epochs that a source allows, and whether that is a setting of its own."""
         own = self.sources.get(source, SourceSettings()).max_epochs
         return own or self.max_epochs or budget_epochs or 1, own is not None
+
+    def train_on(self, source: str) -> str | None:
+        return self.sources.get(source, SourceSettings()).train_on
 
 
 class Phase(_StrictTable):

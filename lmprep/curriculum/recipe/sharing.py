@@ -37,6 +37,8 @@ def shared_settings(settings: BaseModel) -> dict[str, Any]:
             shared[key] = shared_settings(value)
         elif isinstance(value, list) and value and isinstance(value[0], BaseModel):
             shared[key] = [shared_settings(item) for item in value]
+        elif isinstance(value, dict) and any(isinstance(v, BaseModel) for v in value.values()):
+            shared[key] = {name: shared_settings(item) for name, item in value.items()}
         elif key not in fields:  # of a user's own model
             if not _texts(plain, keys=True):
                 shared[key] = plain

@@ -7,6 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypedDict
 
+import numpy as np
+
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.curriculum.order.packings.registry import PACKINGS
 from lmprep.curriculum.order.pinning import open_folders, pin_source
@@ -29,6 +31,7 @@ _SIZES = {"tiny": 256, "20m": 512, "50m": 1024, "124m": 1024, "350m": 2048, "1b"
 _TOKENS_PER_PARAMETER = 20  # the usual rule for the best loss at a given cost
 _MICRO_BATCH_TOKENS = 16384
 _PUBLISHED_SEQ_LEN = 1024
+_LONGEST_CHAT_ROW = 2048
 _ENOUGH_STEPS = 50  # with fewer, batches shrink
 _FEWEST_STEPS = 20  # with fewer even then, the data repeats
 
@@ -76,6 +79,8 @@ def init_recipe(
     chosen = PRESETS[preset] if preset else _by_size(folders, max_tokens)
     if pretrained and published:
         chosen = _around(published, name_in_recipe(pretrained, path), chosen)
+    if not preset and any(each.manifest.chat_sources for each in folders):
+        chosen = _for_conversations(chosen, folders, published.context if published else None)
     if chosen.takes_samples and all(_holds_samples(each, chosen.seq_len) for each in folders):
         chosen = replace(chosen, packing="documents")
     table = _fitted(chosen, folders, max_tokens)
@@ -190,6 +195,22 @@ def _around(model: HfSettings, name: str, by_size: Preset) -> Preset:
     )
 
 
+def _for_conversations(preset: Preset, folders: list[Shards], context: int | None) -> Preset:
+    """Rows that hold 99% of the conversations whole, so that a reply is learnt after its prompt."""
+    chats = [shards.sequence(name) for shards in folders for name in shards.manifest.chat_sources]
+    lengths = np.concatenate([[1], *(np.diff(each.document_bounds()) for each in chats)])
+    enough = 2 ** math.ceil(math.log2(np.quantile(lengths, 0.99, method="higher")))
+    shortest = min(enough, context or enough, _LONGEST_CHAT_ROW)
+    seq_len = max(preset.seq_len, shortest)
+    return replace(
+        preset,
+        packing="bestfit",
+        seq_len=seq_len,
+        shortest_seq_len=max(shortest, preset.shortest_seq_len),
+        batch_size=max(preset.batch_size * preset.seq_len // seq_len, 4),
+    )
+
+
 def _cadence(sizing: Sizing, micro_batch_tokens: int = _MICRO_BATCH_TOKENS) -> Table:
     every = min(max(sizing.steps // 400 * 100, 100), 1000)
     rows = min(sizing.batch_size, micro_batch_tokens // sizing.seq_len)
@@ -210,11 +231,11 @@ def _fitted(preset: Preset, folders: list[Shards], max_tokens: int | None) -> Ta
         min_tokens=preset.tables(limits).get("data", {}).get("min_tokens", 2),
         val_tail=0.01,
     )
-    sizing = _shrunk(limits, folders, data, max_tokens)
+    sizing = _shrunk(limits, preset, folders, data, max_tokens)
     pins = _pins(folders, data, sizing.seq_len)
     if all(max(pin.val_tokens, pin.tail_tokens) <= sizing.seq_len for pin in pins):
         data = data.model_copy(update={"val_tail": 0.1})  # or no source has a window to test on
-        sizing = _shrunk(limits, folders, data, max_tokens)
+        sizing = _shrunk(limits, preset, folders, data, max_tokens)
     steps = max(sizing.steps, _affordable(replace(sizing, steps=_FEWEST_STEPS), max_tokens))
     epochs = steps * sizing.batch_size / sum(sizing.windows.values())
     data_table = {"seq_len": sizing.seq_len, "packing": preset.packing, "val_tail": data.val_tail}
@@ -244,11 +265,16 @@ def _affordable(sizing: Sizing, max_tokens: int | None) -> int:
 
 
 def _shrunk(
-    limits: Sizing, folders: list[Shards], data: DataSettings, max_tokens: int | None
+    limits: Sizing,
+    preset: Preset,
+    folders: list[Shards],
+    data: DataSettings,
+    max_tokens: int | None,
 ) -> Sizing:
     """Halve the batch and the rows until one epoch has enough steps, or they get absurd."""
     seq_len, batch_size = limits.seq_len, limits.batch_size
-    padded = PACKINGS[data.packing].PADS  # then shorter rows are no more rows
+    packing = PACKINGS[data.packing]
+    padded = packing.PADS and not packing.SEPARATES  # then shorter rows are no more rows
     while True:
         windows = {pin.name: pin.windows for pin in _pins(folders, data, seq_len) if pin.windows}
         steps = min(limits.steps, sum(windows.values()) // batch_size)
@@ -259,7 +285,7 @@ def _shrunk(
         shorter_helps = not padded or sizing.steps < steps
         if batch_size > 4:
             batch_size //= 2
-        elif seq_len > 32 and shorter_helps:
+        elif seq_len > preset.shortest_seq_len and shorter_helps:
             seq_len //= 2
         elif batch_size > 1:
             batch_size //= 2

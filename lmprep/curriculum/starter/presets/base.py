@@ -60,6 +60,7 @@ class Preset:
     tables: Callable[[Sizing], Table]  # every other key; it may lower `train.steps` further
     script: Script = field(default_factory=dict)  # a comment shows each one that the recipe lacks
     if_refused: Table = field(default_factory=dict)  # laid over a recipe that cannot be planned
+    shortest_seq_len: int = 32  # to which little data may halve the rows
     takes_samples: bool = False  # whether imported samples are rows, in place of `packing`
 
 
