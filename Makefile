@@ -5,7 +5,8 @@ PINS := requirements/pins.txt
 INSTALL := $(BIN)/pip install --quiet --constraint $(PINS)
 EXTRAS := 8bit,fasttext,hf,http,ray,s3,tensorboard,trackio,wandb
 DATA ?= bench-data/raw
-BENCHMARKS ?= shard published ingest scaling batches plan checking step mamba families time_to_loss
+BENCHMARKS ?= shard published ingest scaling batches plan checking step mamba families time_to_loss \
+	pretrained conversations
 # These run a second time, with bounds checks on and with tokenizers 1.0.
 ENCODER_TESTS := test_compiled.py test_json_pieces.py test_patterns.py test_loading.py \
 	test_machine.py::test_bounds_checks_stop_the_encoder_at_the_end_of_a_buffer
