@@ -16,7 +16,7 @@ from pathlib import Path
 from benchmarks.harness import Cost, argument_parser, lmprep, measure, prepared_shards, report
 from lmprep import plan
 from lmprep.curriculum.recipe.tables import value_text
-from lmprep.shards.write.bin_shards import DEFAULT_SHARD_TOKENS
+from lmprep.shards.manifest import DEFAULT_SHARD_TOKENS
 from tests.shards.helpers import made_up_shards
 
 TOKENS, SOURCES = 15 * 10**12, 200

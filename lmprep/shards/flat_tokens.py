@@ -83,10 +83,10 @@ class FlatTokens:
             raise IndexError(f"tokens {start} to {stop} are not within 0 to {self.tokens}")
 
 
-def document_batches(bounds: np.ndarray) -> Iterator[tuple[int, int]]:
-    """Cut documents into ranges (first, last + 1) of about CHUNK_TOKENS tokens."""
-    first = 0
+def document_batches(bounds: np.ndarray, tokens: int | None = None) -> Iterator[tuple[int, int]]:
+    """Cut documents into ranges (first, last + 1) of about so many tokens, or CHUNK_TOKENS."""
+    first, tokens = 0, tokens or CHUNK_TOKENS
     while first < len(bounds) - 1:
-        last = max(first + 1, int(bounds.searchsorted(bounds[first] + CHUNK_TOKENS, "right")) - 1)
+        last = max(first + 1, int(bounds.searchsorted(bounds[first] + tokens, "right")) - 1)
         yield first, last
         first = last

@@ -15,7 +15,7 @@ import lmprep
 from lmprep.curriculum.accounting.ledger import trained_tokens
 from lmprep.curriculum.order.addresses import addresses
 from lmprep.errors import LmprepError
-from lmprep.shards import flat_tokens
+from lmprep.judge.exposure import scanning
 from lmprep.shards.reader import Shards
 from lmprep.train.guard import Guard, Skip
 from lmprep.train.session import Session
@@ -153,7 +153,7 @@ def test_the_steps_are_those_of_a_scan_of_the_batches(packing, shards, tmp_path_
 @pytest.mark.parametrize("text", ["a.c", "A.C", " 10", "10 ", "ΔΈΛΤΑ", "beta\n", "\n", "a c"])
 @pytest.mark.parametrize("ignore_case", [False, True])
 def test_documents_are_those_that_hold_the_text(corpus, shards, monkeypatch, text, ignore_case):
-    monkeypatch.setattr(flat_tokens, "CHUNK_TOKENS", 100)
+    monkeypatch.setattr(scanning, "PIECE_TOKENS", 100)
     fold = str.casefold if ignore_case else str
     for folder in (corpus, *shards.values()):
         documents = [d for d in lmprep.documents(folder) if fold(text) in fold(d["text"])]

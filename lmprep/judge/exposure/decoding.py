@@ -1,38 +1,58 @@
 """Decodes whole shards with a table of each token's bytes, many times faster than a tokenizer."""
 
+from pathlib import Path
+
 import numpy as np
 import pyarrow as pa
 
 from lmprep.errors import LmprepError
-from lmprep.prep.compiling import compiled, unsigned
+from lmprep.prep.compiling import kernels_of, unsigned
 from lmprep.shards.reader import Shards
 
-_COPIED = 16  # bytes for each token, whatever its size: a fixed copy needs no branch
-_SPACE = ord(" ")
+_WORD = 8  # bytes that are copied at once
 _PROBE = "The cat sat on it, twice"
 
+_kernel = kernels_of(Path(__file__).parent)
 
-@compiled
-def _spell(
-    ids: np.ndarray, bounds: np.ndarray, table: np.ndarray, places: np.ndarray, strips: bool
-) -> tuple[np.ndarray, np.ndarray]:
+
+def _words(data: np.ndarray) -> np.ndarray:
+    """A view of the word that starts at each byte."""
+    return np.ndarray(len(data) - _WORD + 1, np.uint64, data, strides=(1,))
+
+
+@_kernel
+def _size(ids: np.ndarray, sizes: np.ndarray) -> int:
     total = 0
     for token in ids:
-        total += places[unsigned(token + 1)] - places[unsigned(token)]
-    text, ends, at = np.empty(total + _COPIED, np.uint8), np.zeros(len(bounds), np.int64), 0
+        total += sizes[unsigned(token)]
+    return total
+
+
+@_kernel
+def _spell(
+    ids: np.ndarray,
+    bounds: np.ndarray,
+    table: np.ndarray,
+    places: np.ndarray,
+    first_places: np.ndarray,
+    text: np.ndarray,
+    ends: np.ndarray,
+) -> None:
+    """Two words are copied whatever a token's size, which needs no branch for most tokens."""
+    at = 0
     for document in range(len(bounds) - 1):
-        first = strips
-        for token in ids[bounds[document] : bounds[document + 1]]:
-            start, stop = places[unsigned(token)], places[unsigned(token + 1)]
-            if first and start < stop:
-                start, first = start + (table[start] == _SPACE), False
-            for offset in range(_COPIED):
-                text[unsigned(at + offset)] = table[unsigned(start + offset)]
-            for offset in range(_COPIED, stop - start):
+        begun = False
+        for number in range(bounds[document], bounds[document + 1]):
+            token = unsigned(ids[unsigned(number)])
+            start = places[token] if begun else first_places[token]
+            size = places[token + unsigned(1)] - start
+            text[unsigned(at)] = table[unsigned(start)]
+            text[unsigned(at + _WORD)] = table[unsigned(start + _WORD)]
+            for offset in range(2 * _WORD, size, _WORD):
                 text[at + offset] = table[start + offset]
-            at += stop - start
+            begun |= places[token] < start + size
+            at += size
         ends[document + 1] = at
-    return text[:at], ends
 
 
 class TableDecoder:
@@ -42,13 +62,15 @@ class TableDecoder:
         tokenizer = shards.tokenizer()
         spelled = tokenizer.spellings()
         spelled += [b""] * (shards.vocab_size - len(spelled))
-        self._table = np.frombuffer(b"".join(spelled) + bytes(_COPIED + 1), np.uint8)
-        self._sizes = np.array([len(each) for each in spelled], np.int64)
+        table = np.frombuffer(b"".join(spelled) + bytes(2 * _WORD), np.uint8)
+        self._table, self._sizes = _words(table), np.array([len(each) for each in spelled])
         self._places = np.append(0, self._sizes.cumsum())
-        self._imported = shards.manifest.format == "imported"
+        self._folder, self._imported = shards.folder, shards.manifest.format == "imported"
         ids = tokenizer.encode(_PROBE)
         joined, decoded = b"".join(spelled[n] for n in ids), tokenizer.decode(ids).encode()
-        self._strips = joined.startswith(b" ") and not decoded.startswith(b" ")
+        strips = joined.startswith(b" ") and not decoded.startswith(b" ")
+        # Where each token's bytes start when it is a document's first with any.
+        self._first_places = self._places[:-1] + [strips and s.startswith(b" ") for s in spelled]
         if joined.strip() != decoded.strip():
             raise LmprepError(
                 f"the tokenizer of {shards.folder} decodes a token by its neighbours, which `find` "
@@ -57,8 +79,12 @@ class TableDecoder:
 
     def texts(self, ids: np.ndarray, bounds: np.ndarray) -> pa.Array:
         """Of the documents that lie between `bounds` in `ids`."""
-        text, ends = _spell(ids, bounds, self._table, self._places, self._strips)
-        data = pa.py_buffer(text)
+        if ids.view(f"u{ids.itemsize}").max(initial=0) >= len(self._sizes):
+            raise LmprepError(f"{self._folder} has ids outside its vocabulary; see `lmprep verify`")
+        text = np.empty(_size(ids, self._sizes) + 2 * _WORD, np.uint8)
+        ends = np.zeros(len(bounds), np.int64)
+        _spell(ids, bounds, self._table, self._places, self._first_places, _words(text), ends)
+        data = pa.py_buffer(text[: ends[-1]])
         if self._imported:  # another tool may have cut a character; each stray byte becomes "?"
             data = pa.py_buffer(str(data, errors="surrogateescape").encode(errors="replace"))
         return pa.LargeStringArray.from_buffers(len(ends) - 1, pa.py_buffer(ends), data)

@@ -5,7 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -101,10 +101,10 @@ class TaskQuery(Query):
         words: dict[tuple[int, int], list[list[int]]] = defaultdict(list)
         for document, *span, row in np.c_[quotes[which, :3], self._rows[at]].tolist():
             words[document, row].append(span)
-        return [Hit(*key, partial(_word_bytes, words[key])) for key in sorted(words)]
+        places_in = lru_cache(maxsize=1)(word_places)  # a document may quote many examples
 
+        def places(spans: list[list[int]], text: bytes) -> Iterator[tuple[int, int]]:
+            starts, stops = places_in(text)
+            return ((int(starts[first]), int(stops[last])) for first, last in spans)
 
-def _word_bytes(spans: list[list[int]], text: bytes) -> Iterator[tuple[int, int]]:
-    """From the first and the last word of each quote to its bytes."""
-    starts, stops = word_places(text)
-    return ((int(starts[first]), int(stops[last])) for first, last in spans)
+        return [Hit(*key, partial(places, words[key])) for key in sorted(words)]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import groupby, repeat
 from pathlib import Path
 from typing import NamedTuple, NotRequired, TypedDict
 
@@ -18,6 +19,7 @@ from lmprep.shards.formats.origins import Origins
 from lmprep.shards.reader import TokenSequence
 from lmprep.workers import task_runner
 
+PIECE_TOKENS = 1 << 19  # so few that their text stays in the CPU's cache
 _CONTEXT_BYTES = 40
 _MOST_QUOTED_BYTES = 200
 
@@ -61,7 +63,7 @@ class Scan:
                     bounds = start + sequence.bounds_in(segment)
                     bounds = bounds[bounds <= sequence.tokens]  # a run ignores what was appended
                     origins = sequence.origins_in(segment) if segment.origins else None
-                    for first, last in document_batches(bounds):
+                    for first, last in document_batches(bounds, PIECE_TOKENS):
                         own = bounds[first : last + 1], origins and origins[first:last]
                         search = partial(self._documents, sequence, decoder, *own, tokens)
                         yield int(bounds[last] - bounds[first]), search
@@ -86,9 +88,8 @@ class Scan:
         for batch in read_part(folder, part, ["text", "file", "row"]):
             hits = self.query.hits(batch["text"])
             count += len(hits)
-            for hit in hits[: self._room()]:
+            for hit, text in _with_texts(hits[: self._room()], batch["text"]):
                 origin = batch["file"][hit.document].as_py(), batch["row"][hit.document].as_py()
-                text = _text(batch["text"], hit)
                 found.append(Located(_match(part.source, part.split, origin, text, hit)))
         return count, found
 
@@ -104,8 +105,8 @@ class Scan:
         ids, bounds = sequence.read(start, int(bounds[-1])), bounds - start
         texts = decoder.texts(ids, bounds)
         hits, found = self.query.hits(texts), []
-        for hit in hits[: self._room()]:
-            text, at, tokens = _text(texts, hit), hit.document, None
+        for hit, text in _with_texts(hits[: self._room()], texts):
+            at, tokens = hit.document, None
             if with_tokens:
                 own, places = ids[bounds[at] : bounds[at + 1]], np.array(list(hit.places(text)))
                 tokens = start + bounds[at] + decoder.tokens_of(own, len(text), places)
@@ -115,8 +116,9 @@ class Scan:
         return len(hits), found
 
 
-def _text(texts: pa.Array, hit: Hit) -> bytes:
-    return bytes(texts[hit.document].as_buffer())
+def _with_texts(hits: list[Hit], texts: pa.Array) -> Iterator[tuple[Hit, bytes]]:
+    for document, own in groupby(hits, lambda hit: hit.document):
+        yield from zip(own, repeat(bytes(texts[document].as_buffer())))
 
 
 def _match(source: str, split: str, origin: tuple[str, int] | None, text: bytes, hit: Hit) -> Match:

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from lmprep.prep.compiling import compiled
+from lmprep.prep.compiling import compiled, unsigned
 from lmprep.prep.texts import text_buffers
 
 SIGNATURE_LENGTH = 120
@@ -129,10 +129,11 @@ def _quotes(
         for first in range(start, stop - least + 1):
             total = np.uint64(0)
             for at in range(first, min(first + longest, stop)):
-                total = total * _GOLDEN + words[at]
+                total = total * _GOLDEN + words[unsigned(at)]
                 if at - first + 1 >= least:
                     value = _mix(total)
-                    if maybe[value & np.uint64(len(maybe) - 1)]:
+                    bit = value & np.uint64(8 * len(maybe) - 1)
+                    if maybe[bit >> np.uint64(3)] >> (bit & np.uint64(7)) & np.uint64(1):
                         place = min(int(np.searchsorted(known, value)), len(known) - 1)
                         if known[place] == value:
                             found.append((document, first - start, at - start, place))
@@ -144,9 +145,10 @@ class PhraseSet:
 
     def __init__(self, hashes: np.ndarray) -> None:
         self._known = hashes
-        size = 1 << min(len(hashes).bit_length() + 7, 26)
-        self._maybe = np.zeros(size, bool)  # spares most phrases the binary search
-        self._maybe[hashes & np.uint64(size - 1)] = True
+        # A bit for each hash spares most phrases the binary search, and fits the CPU's cache.
+        maybe = np.zeros(1 << min(len(hashes).bit_length() + 6, 27), bool)
+        maybe[hashes & np.uint64(len(maybe) - 1)] = True
+        self._maybe = np.packbits(maybe, bitorder="little")
 
     def quotes(self, texts: pa.Array, shortest: int, longest: int) -> np.ndarray:
         """Where texts hold a phrase of these many words. A shorter text must be one whole.
