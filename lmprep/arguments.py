@@ -45,7 +45,8 @@ def _parsed(function: str, parameter: inspect.Parameter, value: Any) -> Any:
 
 def _advice(annotation: Any, value: Any, error: ValidationError) -> str:
     if choices := _choices(annotation):
-        return suggest(str(value), choices)
+        given = value if isinstance(value, list | tuple) else [value]
+        return suggest(str(next((each for each in given if each not in choices), value)), choices)
     if len(faults := error.errors()) == 1 and not faults[0]["loc"]:
         return faults[0]["msg"].replace("Input should", "it should")
     return f"it should be {inspect.formatannotation(annotation).replace('collections.abc.', '')}"
@@ -54,4 +55,4 @@ def _advice(annotation: Any, value: Any, error: ValidationError) -> str:
 def _choices(annotation: Any) -> list[str]:
     if get_origin(annotation) is Literal:
         return [str(choice) for choice in get_args(annotation)]
-    return [choice for inner in get_args(annotation) for choice in _choices(inner)]
+    return list({choice for inner in get_args(annotation) for choice in _choices(inner)})

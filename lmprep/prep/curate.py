@@ -9,7 +9,7 @@ from typing import NotRequired, TypedDict
 from lmprep.errors import LmprepError, listed
 from lmprep.prep.corpus import CorpusManifest, Dedup, SourceCounts
 from lmprep.prep.curation.curator import CurateJob, Curator
-from lmprep.prep.curation.filters import ENGLISH_FILTERS
+from lmprep.prep.curation.filters import ENGLISH_FILTERS, EditName, FilterName
 from lmprep.prep.curation.rules import bucket_source, curate_settings
 from lmprep.prep.curation.scorers import Scorer
 from lmprep.prep.documents import group_batches
@@ -40,8 +40,8 @@ def curate(
     out: StrPath | None = None,
     *,
     where: str | Sequence[str] = (),
-    filter: str | Sequence[str] = (),
-    edit: str | Sequence[str] = (),
+    filter: FilterName | Sequence[FilterName] = (),
+    edit: EditName | Sequence[EditName] = (),
     score: Named = (),
     bucket: Named = (),
     dedup: Dedup = "none",

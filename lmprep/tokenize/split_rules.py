@@ -1,7 +1,9 @@
 """What a tiktoken rank file leaves out: how text is split, and the special tokens."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+SplitRuleName = Literal["gpt2", "cl100k", "o200k", "llama3", "llama4", "qwen"]
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"

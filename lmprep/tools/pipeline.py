@@ -10,12 +10,14 @@ from lmprep.curriculum.planning.shard_checks import expects_bos
 from lmprep.curriculum.recipe.tables import Overrides, RecipeError, override_list
 from lmprep.curriculum.starter.first_recipe import init_recipe, published_model
 from lmprep.errors import LmprepError
+from lmprep.prep.curation.filters import EditName, FilterName
 from lmprep.prep.inputs.options import Named, Paths, as_list
 from lmprep.progress import note
 from lmprep.shards.manifest import ShardsManifest
 from lmprep.shards.write.shard import shard
 from lmprep.storage.files import StrPath
 from lmprep.storage.manifests import folder_kind
+from lmprep.tokenize.split_rules import SplitRuleName
 from lmprep.tokenize.training import train_tokenizer
 from lmprep.tools.rerun import (
     Stages,
@@ -33,13 +35,13 @@ def run(
     inputs: Paths,
     out: StrPath,
     *,
-    filter: str | Sequence[str] = (),
-    edit: str | Sequence[str] = (),
+    filter: FilterName | Sequence[FilterName] = (),
+    edit: EditName | Sequence[EditName] = (),
     score: Named = (),
     bucket: Named = (),
     rules: StrPath | None = None,
     tokenizer: StrPath | None = None,
-    split_rule: str | None = None,
+    split_rule: SplitRuleName | None = None,
     vocab_size: int | str | None = None,
     chat_template: StrPath | None = None,
     allow_lossy: bool = False,

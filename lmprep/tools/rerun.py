@@ -23,6 +23,7 @@ from lmprep.storage.manifests import folder_kind
 from lmprep.storage.remote import redact
 from lmprep.tokenize.loading import load_tokenizer, with_stored_separator
 from lmprep.tokenize.manifest import TokenizerManifest
+from lmprep.tokenize.split_rules import SplitRuleName
 
 _SIZED_FOR = "# `lmprep run` sized this recipe for "  # and then its flags, as JSON
 
@@ -52,7 +53,7 @@ class TokenizerChoice(NamedTuple):
     """The flags that choose a tokenizer. Without `tokenizer`, it is the one that `run` trains."""
 
     tokenizer: StrPath | None
-    split_rule: str | None
+    split_rule: SplitRuleName | None
     vocab_size: int | None
     bos: bool = False
     from_shards: bool = False  # the one that the shards carry is kept

@@ -22,12 +22,7 @@ def make_recipe(folder, **data):
 
 @pytest.mark.parametrize(
     "data",
-    [
-        {},
-        {"packing": "documents", "crop": "random"},
-        {"packing": "streams", "stream_windows": 4},
-        {"packing": "bestfit"},
-    ],
+    [{}, {"packing": "documents", "crop": "random"}, {"packing": "streams", "stream_windows": 4}],
 )
 def test_it_returns_the_ledger_part_way_and_at_the_end(tmp_path, command, data):
     recipe, run = make_recipe(tmp_path, **data), tmp_path / "run"

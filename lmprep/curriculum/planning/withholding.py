@@ -7,7 +7,6 @@ from pathlib import Path
 
 from lmprep.curriculum.order.plan import Plan, Withholding
 from lmprep.errors import LmprepError, listed
-from lmprep.prep.readers.decoding import choose_encoding
 from lmprep.shards.manifest import SPLITS
 from lmprep.shards.reader import PlacedDocument, Shards
 
@@ -18,6 +17,8 @@ Origin = tuple[str, int]  # a file and a row
 
 def read_origins(path: Path) -> list[Origin]:
     """JSON Lines with "file" and "row". Other keys and blank lines are passed over."""
+    from lmprep.prep.readers.decoding import choose_encoding  # loads pyarrow
+
     try:
         content = path.read_bytes()
         encoding, start = choose_encoding(content, None)

@@ -6,6 +6,9 @@ The first four have datatrove's limits and its names for reasons; `code` has Sta
 from dataclasses import dataclass
 from typing import Literal
 
+FilterName = Literal["gopher", "repetition", "c4", "fineweb", "code"]
+EditName = Literal["c4", "pii"]
+
 
 @dataclass(frozen=True)
 class Threshold:

@@ -34,6 +34,7 @@ from lmprep.storage.manifests import folder_kind, no_manifest
 from lmprep.storage.output_folder import open_output, work_folder
 from lmprep.tokenize.base import Tokenizer
 from lmprep.tokenize.loading import for_publishing, open_saved
+from lmprep.tokenize.split_rules import SplitRuleName
 from lmprep.workers import task_runner
 
 _OPENERS: dict[str, Callable[[Path, str | None], InPlaceFile]] = {
@@ -57,7 +58,7 @@ def import_tokens(
     vocab_size: int | None = None,
     tokenizer: StrPath | None = None,
     eod: str | None = None,
-    split_rule: str | None = None,
+    split_rule: SplitRuleName | None = None,
     eod_id: int | None = None,
     bos: bool = False,
     column: str | None = None,

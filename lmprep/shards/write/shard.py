@@ -43,6 +43,7 @@ from lmprep.storage.manifests import FileRecord
 from lmprep.storage.output_folder import OutputFolder, open_output
 from lmprep.tokenize.base import Tokenizer
 from lmprep.tokenize.loading import load_tokenizer, open_saved, with_stored_separator
+from lmprep.tokenize.split_rules import SplitRuleName
 from lmprep.units import parse_count
 from lmprep.workers import Engine, Runner, task_runner, thread_runner
 
@@ -63,7 +64,7 @@ def shard(
     shard_tokens: int | str = DEFAULT_SHARD_TOKENS,
     bos: bool = False,
     eod: str | None = None,
-    split_rule: str | None = None,
+    split_rule: SplitRuleName | None = None,
     chat_template: StrPath | None = None,
     allow_lossy: bool = False,
     replace: bool = False,

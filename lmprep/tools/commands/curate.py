@@ -3,11 +3,12 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import click
 
 import lmprep
+from lmprep.prep.curation.filters import EditName, FilterName
 from lmprep.progress import printable
 from lmprep.storage.manifests import MANIFEST_NAME
 from lmprep.tools.commands.flags import (
@@ -99,13 +100,13 @@ def _print_column(name: str, by: str, groups: Mapping[str, Any]) -> None:
 @click.option(
     "--filter",
     multiple=True,
-    type=click.Choice(["gopher", "repetition", "c4", "fineweb", "code"]),
+    type=click.Choice(get_args(FilterName)),
     help="Drop what fails a published list of rules.",
 )
 @click.option(
     "--edit",
     multiple=True,
-    type=click.Choice(["c4", "pii"]),
+    type=click.Choice(get_args(EditName)),
     help="Rewrite lines as C4 does, or replace addresses and keys.",
 )
 @click.option(
