@@ -6,7 +6,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint $(PINS)
 EXTRAS := 8bit,fasttext,hf,http,ray,s3,tensorboard,trackio,wandb
 DATA ?= bench-data/raw
 BENCHMARKS ?= shard published ingest scaling batches plan checking step mamba families time_to_loss \
-	pretrained conversations
+	pretrained conversations mixture
 # These run a second time, with bounds checks on and with tokenizers 1.0.
 ENCODER_TESTS := test_compiled.py test_json_pieces.py test_patterns.py test_loading.py \
 	test_machine.py::test_bounds_checks_stop_the_encoder_at_the_end_of_a_buffer
@@ -26,6 +26,7 @@ test: lint
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
 	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=.venv/bounds-checked PYTHONPATH=.venv/tokenizers1 \
 		$(BIN)/pytest --quiet $(addprefix tests/tokenize/,$(ENCODER_TESTS))
+	PYTHONPATH=.venv/harness $(BIN)/pytest --quiet tests/judge/test_harness.py
 
 # Not part of CI: the tests on the lowest versions that pyproject.toml allows, torch apart.
 test-lowest: .venv-lowest/.test
@@ -47,9 +48,11 @@ bench: .venv/.test bench-data/peers/.done | $(DATA)
 	touch $@
 
 # transformers needs tokenizers 0.23, so 1.0 is kept aside for a second run of its adapter's tests.
-.venv/.test: .venv/.base requirements/test.txt
+# So is the harness, since pyarrow would import its pandas in every process of the other tests.
+.venv/.test: .venv/.base requirements/test.txt requirements/harness.txt
 	$(INSTALL) --editable ".[$(EXTRAS)]" -r requirements/test.txt
 	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/tokenizers1 tokenizers==1.0.0
+	$(INSTALL) --upgrade --no-deps --no-compile --target .venv/harness -r requirements/harness.txt
 	touch $@
 
 # Each lower bound becomes an exact version, so bounds that contradict each other fail here.

@@ -6,6 +6,7 @@ from .curriculum.planning.prepare import plan as plan
 from .curriculum.starter.first_recipe import init_recipe as init_recipe
 from .curriculum.stream import open_stream as open_stream
 from .errors import LmprepError as LmprepError
+from .judge.evaluating import evaluate as evaluate
 from .judge.exposure.finding import find as find
 from .prep.curate import curate as curate
 from .prep.ingest import ingest as ingest
@@ -18,7 +19,6 @@ from .tools.inspection import documents as documents
 from .tools.inspection import verify as verify
 from .tools.pipeline import run as run
 from .tools.report.page import report as report
-from .train.evaluation.held_out_loss import evaluate as evaluate
 from .train.evaluation.sampling import sample as sample
 from .train.export.exporting import export_model as export_model
 from .train.export.loading import load_model as load_model

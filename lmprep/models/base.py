@@ -26,6 +26,7 @@ class ModelInput(NamedTuple):
     state: list[Tensor] | None
     position_ids: Tensor | None
     per_token: bool
+    branches: Tensor | None
 
 
 class ModelOutput(NamedTuple):
@@ -40,6 +41,7 @@ class ModelOutput(NamedTuple):
     # Figures for the log, as (numerator, denominator). The keys are the same at every call.
     stats: dict[str, tuple[Tensor, Tensor]] = {}
     state: list[Tensor] = []  # see `initial_state`
+    token_hits: Tensor | None = None  # under `no_grad`: whether each target was the likeliest id
 
 
 class LanguageModel(nn.Module):
@@ -49,6 +51,7 @@ class LanguageModel(nn.Module):
     z_loss: float = 0.0  # weight of the squared log-partition in `extra_sum`; the trainer sets it
     compile_loss: bool = False  # likewise, when it compiles the blocks
     may_skip_parameters: bool = False  # whether a step can leave some without a gradient
+    reads_branches: bool = False  # whether `forward` takes `branches`
 
     def forward(
         self,
@@ -58,19 +61,23 @@ class LanguageModel(nn.Module):
         *,
         position_ids: Tensor | None = None,
         per_token: bool = False,
+        branches: Tensor | None = None,
     ) -> ModelOutput:
         """Score `target_ids`. This is the only call that works on a model sharded by FSDP2.
 
         Without `state`, rows start afresh. `position_ids` go back to 0 where a document starts,
-        and each document is then read as if alone. `per_token` asks for `token_losses`.
+        and each document is then read as if alone. `per_token` asks for `token_losses` and
+        `token_hits`. With `branches`, the texts of a row share their start: see shared/branches.py.
         """
         if position_ids is not None and not self.settings.stops_at_documents:
             raise LmprepError(
                 f"model.family: {self.settings.family} cannot keep apart the documents of a row, "
                 "so it takes no position_ids; leave them out, or use gpt"
             )
-        output = self.score(ModelInput(input_ids, target_ids, state, position_ids, per_token))
-        return output if per_token else output._replace(token_losses=None)
+        assert branches is None or (self.reads_branches and position_ids is None)
+        rows = ModelInput(input_ids, target_ids, state, position_ids, per_token, branches)
+        output = self.score(rows)
+        return output if per_token else output._replace(token_losses=None, token_hits=None)
 
     def score(self, rows: ModelInput) -> ModelOutput:
         """A family's part of `forward`."""

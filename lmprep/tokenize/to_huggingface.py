@@ -34,7 +34,9 @@ def save_for_transformers(
     tokens: dict[int | None, str] = {number: token for token, number in vocabulary_of(spec).items()}
     added = {token["content"] for token in spec.get("added_tokens", [])}
     unknown = tokens.get(spec["model"].get("unk_id"), spec["model"].get("unk_token"))
-    wanted = {"unk_token": unknown, "bos_token": tokens.get(info.bos_id)} | info.config
+    # Scorers open a text with the BOS if one is named, and a model may never have seen it.
+    seen_bos = info.bos_id if "bos_token" in (info.chat_template or "") else None
+    wanted = {"unk_token": unknown, "bos_token": tokens.get(seen_bos)} | info.config
     # transformers would make any other token special, or give it an id that the model lacks.
     config = {k: v for k, v in wanted.items() if not k.endswith("_token") or v in added}
     if bos and info.bos_id is not None:

@@ -32,6 +32,6 @@ def train(session: Session) -> None:
                 session.roll_back(batch.step, verdict)
                 continue
         session.advance(outcome)
-        held_out = session.evaluate_if_due()
-        session.report(outcome, verdict, held_out)
-        session.save_if_due(held_out)
+        measured = session.evaluate_if_due()
+        session.report(outcome, verdict, measured)
+        session.save_if_due(measured.held_out)

@@ -4,7 +4,13 @@ from pathlib import Path
 
 from lmprep.curriculum.accounting.ledger import Ledger, ledger_at
 from lmprep.curriculum.accounting.run_folder import StoredRun, checkpoint_path
-from lmprep.curriculum.accounting.scores import HeldOutScores, SourceScore, overall_score
+from lmprep.curriculum.accounting.scores import (
+    HeldOutScores,
+    SourceScore,
+    overall_score,
+    own_scores,
+)
+from lmprep.curriculum.accounting.task_scores import TaskScores
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.errors import LmprepError
 from lmprep.models.settings import ModelSize, model_size
@@ -24,6 +30,7 @@ class TrainResult(ModelSize):
     eval_after: HeldOutScores
     eval_after_step: int | None
     overall: SourceScore | None  # of `eval_after`
+    tasks: TaskScores  # those of `eval.tasks`, if they were scored at the last step
     got_worse: bool  # whether the overall held-out loss is above that of the starting weights
     ledger: Ledger
 
@@ -42,7 +49,7 @@ def size_of(run: StoredRun) -> ModelSize:
 
 def _worsening(before: HeldOutScores, after: HeldOutScores) -> str | None:
     """Says so if the loss has risen, over the sources that both evaluations have."""
-    both = [name for name in after if name in before]
+    both = [name for name in own_scores(after) if name in before]
     first, last = (overall_score({n: scores[n] for n in both}) for scores in (before, after))
     if not (first and last) or last["loss"] <= first["loss"]:
         return None
@@ -78,7 +85,9 @@ def read_result(
             f"{out} has learnt nothing, as no step held a {wanted}. Train again in a new folder, "
             f"with {fix}"
         )
-    if step == steps and (skipped == steps or any(s["loss"] is None for s in after.values())):
+    if step == steps and (
+        skipped == steps or any(s["loss"] is None for s in own_scores(after).values())
+    ):
         raise LmprepError(
             f"{out} reached its last step without a usable model: its loss is not finite. Train "
             "again in a new folder, with a lower optimizer.lr or a wider train.precision"
@@ -101,6 +110,7 @@ def read_result(
         "eval_after": after,
         "eval_after_step": last,
         "overall": overall_score(after),
+        "tasks": run.task_results().get(step, {}),
         "got_worse": worsening is not None,
         **size_of(run),
         "ledger": ledger_at(curriculum, step, progress.skipped),

@@ -10,12 +10,14 @@ import torch
 
 import lmprep
 from lmprep.curriculum.accounting.run_folder import CheckpointManifest, Progress, checkpoint_step
-from lmprep.curriculum.accounting.scores import HeldOutScores
+from lmprep.curriculum.accounting.scores import HeldOutScores, own_scores
+from lmprep.curriculum.accounting.task_scores import warn_of_weak_scores
 from lmprep.curriculum.stream import Batch, BatchStream
 from lmprep.errors import LmprepError
 from lmprep.progress import note, warn
 from lmprep.train import checkpoints
 from lmprep.train.evaluation.held_out_loss import evaluate_model
+from lmprep.train.evaluation.measuring import EvalFileScorer, Measured
 from lmprep.train.guard import Apply, Guard, Rollback, Skip
 from lmprep.train.learner import Learner, Outcome, seed_torch
 from lmprep.train.learner_setup import device_name, parameter_count, vocabulary_weights
@@ -44,6 +46,7 @@ class Session:
         self._before_decay = steps_before_decay(start.schedule)  # saved, and kept for good
         self.progress = Progress()
         self.writer = RunWriter(folder, start)
+        self._eval_files = EvalFileScorer(self.curriculum, self.world)
         self.reporter: Reporter | None = None
         self.mirror: Mirror | None = None
         self.signalled = False
@@ -78,7 +81,7 @@ class Session:
         """Measure and save the first weights, so that there is always a checkpoint to return to."""
         start = self.start
         self.world.on_leader(self.writer.write_manifest)
-        held_out = self.evaluate()
+        measured = self.evaluate()
         self.world.on_leader(lambda: self.writer.logs.rewind([]))
         details = {"from": start.started_from, "weights_only": start.kind == "weights"}
         self.event(
@@ -89,13 +92,14 @@ class Session:
             parameters=parameter_count(self.learner.model),
             vocabulary_weights=vocabulary_weights(self.learner.model),
             **(details if start.checkpoint else {}),
-            eval=held_out,
+            **{"eval": {}} | measured.logged(),
         )
         if start.amended:
             self.event("amend", start.step, changes=start.changes)
         self.save()
         if self.reporter:
-            self.reporter.evaluated(start.step, held_out)
+            self.reporter.evaluated(start.step, measured)
+            warn_of_weak_scores(measured.tasks)
 
     def resume(self) -> None:
         """Forget what came after the checkpoint, and record what has changed."""
@@ -164,7 +168,7 @@ class Session:
         self.signalled = outcome.stop
         self._step_seconds = time.perf_counter() - self._began
 
-    def report(self, outcome: Outcome, verdict: Apply | Skip, held_out: HeldOutScores) -> None:
+    def report(self, outcome: Outcome, verdict: Apply | Skip, measured: Measured) -> None:
         if self.reporter:
             step = self.progress.step
             due = _due(step, self.recipe.log.every_steps) or self._save_due()
@@ -174,32 +178,31 @@ class Session:
                 verdict,
                 lr=self.recipe.optimizer.lr * self.lr_scale(step),
                 seconds=self._step_seconds,
-                held_out=held_out,
-                log=due or bool(held_out),
+                measured=measured,
+                log=due or any(measured),
             )
 
     # ---- Evaluation
 
-    def evaluate_if_due(self) -> HeldOutScores:
+    def evaluate_if_due(self) -> Measured:
         step, saves = self.progress.step, self.recipe.checkpoint
         ranks_saves = saves.keep and saves.keep_best and _due(step, saves.every_steps)
         due = _due(step, self.recipe.eval.every_steps) or ranks_saves or step == self.last_step
-        return self.evaluate() if due else {}
+        return self.evaluate() if due else Measured()
 
-    def evaluate(self) -> HeldOutScores:
-        if not self.recipe.eval.windows:
-            return {}
-        train, world = self.recipe.train, self.world
+    def evaluate(self) -> Measured:
+        train, settings, world = self.recipe.train, self.recipe.eval, self.world
+        if not (settings.windows or settings.tasks):
+            return Measured()
         share = -(-train.batch_size // world.size)
+        model, rows = self.learner.model, min(train.micro_batch_size or share, share)
         seed_torch(world.device, self.recipe.seed, "evaluation")
         with self.learner.parallel.evaluating():
-            return evaluate_model(
-                self.learner.model,
-                self.curriculum,
-                windows=self.recipe.eval.windows,
-                rows_at_once=min(train.micro_batch_size or share, share),
-                world=world,
+            held_out = evaluate_model(
+                model, self.curriculum, windows=settings.windows, rows_at_once=rows, world=world
             )
+            texts, tasks = self._eval_files.measure(model, rows)
+        return Measured(held_out | texts, tasks)
 
     # ---- Checkpoints
 
@@ -210,7 +213,7 @@ class Session:
 
     def save_if_due(self, held_out: HeldOutScores) -> None:
         if self._save_due():
-            losses = [found["loss"] for found in held_out.values()]
+            losses = [found["loss"] for found in own_scores(held_out).values()]
             mean = sum(losses) / len(losses) if losses else math.nan
             self.save(mean if math.isfinite(mean) else None)
 

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 
 import lmprep
 from lmprep.errors import LmprepError
+from lmprep.judge.evaluating import evaluate
 from lmprep.train.checkpoints import load_model
-from lmprep.train.evaluation.held_out_loss import evaluate
 from tests.shards.helpers import make_shards
 from tests.tokenize.helpers import made_up_text, stock_model
 from tests.train.helpers import run_python, train, write_recipe

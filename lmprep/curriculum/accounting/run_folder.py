@@ -18,6 +18,7 @@ from typing import Any, ClassVar, Literal
 
 from lmprep.curriculum.accounting.run_logs import EVENTS_NAME, METRICS_NAME, mark_fault, read_log
 from lmprep.curriculum.accounting.scores import HeldOutScores
+from lmprep.curriculum.accounting.task_scores import TaskScores
 from lmprep.curriculum.order.curriculum import Curriculum, TokenizerCopy
 from lmprep.curriculum.recipe.training_settings import ScheduleSettings
 from lmprep.errors import LmprepError, listed
@@ -322,6 +323,10 @@ class StoredRun:
     def evaluations(self) -> dict[int, HeldOutScores]:
         """Held-out results by step, beginning with the weights that the run started from."""
         return {r["step"]: r["eval"] for r in (*self.events(), *self.metrics()) if "eval" in r}
+
+    def task_results(self) -> dict[int, TaskScores]:
+        """Likewise, for the tasks of `eval.tasks`."""
+        return {r["step"]: r["tasks"] for r in (*self.events(), *self.metrics()) if "tasks" in r}
 
     def log_faults(self) -> list[str]:
         """The logs, as far as the checkpoint has their hashes."""

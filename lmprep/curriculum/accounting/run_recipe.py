@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lmprep.curriculum.accounting.run_folder import RunManifest, ShardPaths, shard_folders
+from lmprep.curriculum.accounting.search_folder import SearchManifest
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.curriculum.order.plan import Plan
 from lmprep.curriculum.recipe.idle_keys import idle_keys
@@ -29,13 +30,17 @@ def shards_override(shards: ShardPaths) -> list[str]:
 def model_folder(recipe: Path) -> Path:
     """Where a user's model or pretrained weights are looked for: beside the recipe.
 
-    A run's own recipe stands for the one that the run began with. Reading the run's curriculum
-    makes a user's model importable from there.
+    A run's own recipe stands for the one that the run began with, and that of `mix` for the one
+    that was searched. Reading a run's curriculum makes a user's model importable from there.
     """
     with suppress(LmprepError):
         run = RunManifest.read(recipe.parent)
         if run.recipe_file and run.recipe_file.path == recipe.name:
             return Curriculum.from_stored(run.curriculum, recipe.parent).recipe_folder
+    with suppress(LmprepError):
+        search = SearchManifest.read(recipe.parent)
+        if search.recipe_file.path == recipe.name:
+            return (recipe.parent / search.recipe_folder).resolve()
     return recipe.parent.resolve()
 
 

@@ -3,9 +3,11 @@
 import math
 from typing import NotRequired, TypedDict
 
+from lmprep.progress import warn
 from lmprep.tables import Table, figure
 
 ALL = "(all)"
+FEW_TOKENS = 1000
 
 
 class SourceScore(TypedDict):
@@ -20,6 +22,7 @@ class SourceScore(TypedDict):
     total_documents: NotRequired[int | None]
     bytes: NotRequired[int | None]  # of the scored text
     bytes_unknown: NotRequired[str]  # why `bytes` and `bits_per_byte` are None
+    outside: NotRequired[bool]  # of a file in `eval.texts`
 
 
 HeldOutScores = dict[str, SourceScore]
@@ -37,9 +40,14 @@ def _sum(values: list[int | None]) -> int | None:
     return None if None in values else sum(filter(None, values))
 
 
+def own_scores(scores: HeldOutScores) -> HeldOutScores:
+    """Without outside texts, which have no say in the overall figure or in what a run keeps."""
+    return {name: score for name, score in scores.items() if not score.get("outside")}
+
+
 def overall_score(scores: HeldOutScores) -> SourceScore | None:
     """All held-out text as one. A sampled source weighs as much as if all of it were scored."""
-    each = list(scores.values())
+    each = list(own_scores(scores).values())
     if not each or any("tokens" not in s or s["loss"] is None for s in each):
         return None
     nats = sum(s["loss"] * s["total_tokens"] for s in each)
@@ -56,6 +64,11 @@ def overall_score(scores: HeldOutScores) -> SourceScore | None:
     if reasons := [s["bytes_unknown"] for s in each if "bytes_unknown" in s]:
         overall["bytes_unknown"] = reasons[0]
     return overall
+
+
+def warn_of_few_tokens(scores: HeldOutScores) -> None:
+    if few := [name for name, score in scores.items() if score["tokens"] < FEW_TOKENS]:
+        warn(f"scored on fewer than {FEW_TOKENS:,} tokens, too few to rely on: {', '.join(few)}")
 
 
 def _part_of(part: int | None, total: int | None) -> str:
@@ -76,8 +89,8 @@ def headline(score: SourceScore) -> str:
 
 
 def _with_overall(scores: HeldOutScores) -> HeldOutScores:
-    overall = overall_score(scores)
-    return scores | {ALL: overall} if overall and len(scores) > 1 else scores
+    own, overall = own_scores(scores), overall_score(scores)
+    return own | {ALL: overall} | scores if overall and len(own) > 1 else scores
 
 
 def scores_table(scores: HeldOutScores, title: str, before: HeldOutScores | None = None) -> Table:

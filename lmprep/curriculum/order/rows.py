@@ -106,10 +106,18 @@ def held_out_rows(curriculum: Curriculum, source: str, limit: int) -> tuple[np.n
     """Input and target ids of up to `limit` rows, int64 [rows, seq_len], masked as in training."""
     held_out = curriculum.held_out(source)
     spans = curriculum.packing.held_out_spans(held_out, limit)
-    tokens = _read_windows(held_out.sequence, spans.start, curriculum.plan.seq_len + 1)
+    masked = bool(curriculum.plan.pin(source).masks)
+    return rows_at(held_out.sequence, spans, curriculum.plan.seq_len, masked=masked)
+
+
+def rows_at(
+    sequence: TokenSequence, spans: RowSpans, seq_len: int, *, masked: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Likewise, for rows of one span each from any tokens."""
+    tokens = _read_windows(sequence, spans.start, seq_len + 1)
     input_ids, target_ids = _laid_out(spans, tokens).ids()
-    if curriculum.plan.pin(source).masks:
-        target_ids[masked_slots(held_out.sequence.masks, spans)] = PAD_TARGET
+    if masked:
+        target_ids[masked_slots(sequence.masks, spans)] = PAD_TARGET
     return input_ids, target_ids
 
 

@@ -59,6 +59,13 @@ def marked_pins(curriculum: Curriculum, parent: Curriculum | None) -> list[Pin]:
     return pins
 
 
+def trained_copies(documents: TokenSequence, curriculum: Curriculum) -> list[Stretch]:
+    """What of these documents, which have the run's tokenizer, is in a source that it draws on."""
+    plan = curriculum.plan
+    drawn = [_Trained(curriculum.sequence(n), plan.pin(n).tail_start) for n in curriculum.drawn]
+    return list(_copies(documents, 0, drawn))
+
+
 def _copies(held_out: TokenSequence, start: int, trained: list[_Trained]) -> Iterator[Stretch]:
     """Of each document that reaches past `start`, as much as a copy of it is trained on."""
     if not held_out.documents:

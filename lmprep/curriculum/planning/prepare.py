@@ -18,6 +18,7 @@ from lmprep.curriculum.order.pinning import (
 )
 from lmprep.curriculum.order.plan import ORDER_VERSION, Amendment, Pin, Plan, Withholding
 from lmprep.curriculum.planning import amending, intent
+from lmprep.curriculum.planning.eval_files import eval_faults
 from lmprep.curriculum.planning.segments import PlanRequest, lay_out
 from lmprep.curriculum.planning.shard_checks import pretrained_faults, pretrained_warnings
 from lmprep.curriculum.planning.shortage import shortage_faults
@@ -133,6 +134,11 @@ def prepare_table(
             recipe.model, recipe_folder, folders, recipe.data.seq_len, padding_meant=meant
         )
         work.warnings += pretrained_warnings(recipe.model, recipe_folder, folders)
+    if recipe and planned:
+        has_tokenizer = planned.tokenizer_hash is not None
+        work.faults += eval_faults(
+            recipe.eval, recipe_folder, planned.sources, has_tokenizer=has_tokenizer
+        )
     if work.faults:
         raise RecipeError(path, work.faults)
     assert recipe and planned

@@ -197,7 +197,15 @@ class EvalSettings(_TrainingTable):
     every_steps: int = Field(
         500, ge=0, description="Steps between evaluations; 0 is only the first and the last."
     )
-    windows: int = Field(64, ge=0, description="Held-out windows per source; 0 is no evaluation.")
+    windows: int = Field(64, ge=0, description="Held-out windows per source or text; 0 is none.")
+    tasks: list[str] = added(
+        [], description="Task files to score each time, as `[NAME=]PATH` relative to the recipe."
+    )
+    texts: list[str] = added(
+        [], description="Files of outside text, likewise. Each is reported like a source."
+    )
+    shots: int = added(0, ge=0, description="Solved examples before each question of a task.")
+    limit: int | None = added(None, ge=1, description="Score only each task's first examples.")
 
 
 class LogSettings(_TrainingTable):

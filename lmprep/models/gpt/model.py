@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from lmprep.errors import LmprepError
 from lmprep.models.base import LanguageModel, ModelInput, ModelOutput, Role
 from lmprep.models.gpt.settings import NORM_EPS, GptSettings
+from lmprep.models.shared.branches import branch_mask, branch_positions
 from lmprep.models.shared.decoding import Context, Memory, extended, remember
 from lmprep.models.shared.layers import (
     RMSNorm,
@@ -86,6 +87,7 @@ class Gpt(LanguageModel):
     """Parameters are named as in `Qwen3ForCausalLM`, less its `model.` prefix."""
 
     settings: GptSettings
+    reads_branches = True
 
     def __init__(
         self, settings: GptSettings, vocab_size: int, seq_len: int, restart_after: int | None
@@ -108,25 +110,41 @@ class Gpt(LanguageModel):
         ends = (input_ids == self.restart_after).long()
         return ends.cumsum(1) - ends
 
+    def _branched(self, input_ids: Tensor, branches: Tensor) -> tuple[Tensor | None, Tensor]:
+        """The mask and the positions. Only a document's end that a token sees hides anything."""
+        mask = branch_mask(branches)
+        positions = branch_positions(mask)
+        if self.restart_after is not None:
+            ends = input_ids == self.restart_after
+            documents = (mask[:, 0] & ends[:, None]).sum(-1) - ends.long()
+            mask &= documents[:, None, :, None] == documents[:, None, None, :]
+        return mask, positions
+
     def _hidden(
         self,
         input_ids: Tensor,
         start: int = 0,
         memories: list[Memory] | None = None,
         position_ids: Tensor | None = None,
+        branches: Tensor | None = None,
     ) -> Tensor:
         """The final states of the positions from `start` on; `memories` hold those before."""
         x = self.embed_tokens(input_ids[:, start:])
         places = torch.arange(input_ids.shape[1], device=x.device)
+        if branches is None:
+            mask = _attention_mask(places, start, self._documents(input_ids, position_ids))
+        else:
+            mask, position_ids = self._branched(input_ids, branches)
         positions = (places if position_ids is None else position_ids)[..., start:, None]
         rope = rope_angles(positions, self.settings.head_size, self.settings.rope_base, x.dtype)
-        mask = _attention_mask(places, start, self._documents(input_ids, position_ids))
         for number, block in enumerate(self.layers):
             x = block(x, rope, mask, memories[number] if memories else None)
         return self.norm(x)
 
     def score(self, rows: ModelInput) -> ModelOutput:
-        hidden = self._hidden(rows.input_ids, position_ids=rows.position_ids)
+        hidden = self._hidden(
+            rows.input_ids, position_ids=rows.position_ids, branches=rows.branches
+        )
         head = self.lm_head.weight
         return head_loss(hidden, head, rows.target_ids, self.z_loss, compiled=self.compile_loss)
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lmprep.errors import LmprepError
@@ -11,6 +12,7 @@ from lmprep.models.hf.config import KNOWN_ARCHITECTURES
 from lmprep.models.hf.networks import Network, new_network, published_network, weight_counts
 from lmprep.models.hf.probe import probe
 from lmprep.models.hf.settings import HfSettings
+from lmprep.models.shared.branches import branch_mask, branch_positions
 from lmprep.models.shared.decoding import Context, extended
 from lmprep.models.shared.loss import head_loss, logits_loss
 from lmprep.models.shared.wrapping import WrappedModel
@@ -29,10 +31,16 @@ class HfModel(WrappedModel):
         self.context = seq_len if settings.from_scratch else settings.context or seq_len
         self.is_known = config["model_type"] in KNOWN_ARCHITECTURES
         self.may_skip_parameters = not self.is_known  # as the idle experts of a mixture
+        # A mask of ours would take the place of a sliding window's.
+        self.reads_branches = self.is_known and not config.get("use_sliding_window")
 
     def score(self, rows: ModelInput) -> ModelOutput:
         # With neither a cache nor a mask, transformers stops attention where positions restart.
         inputs = {"input_ids": rows.input_ids, "position_ids": rows.position_ids}
+        if rows.branches is not None:
+            mask = branch_mask(rows.branches)
+            hidden_keys = torch.where(mask, 0.0, -torch.inf).to(self.net.dtype)
+            inputs |= {"attention_mask": hidden_keys, "position_ids": branch_positions(mask)}
         if not self.is_known:  # it may cap, scale or shift its logits
             logits = self.net(**inputs, use_cache=False).logits
             return logits_loss(logits, rows.target_ids, self.z_loss)

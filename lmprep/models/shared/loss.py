@@ -25,7 +25,10 @@ def logits_loss(logits: Tensor, target_ids: Tensor, z_loss: float) -> ModelOutpu
     loss_sum = F.nll_loss(scores, targets, ignore_index=IGNORE, reduction="sum")
     losses = F.nll_loss(scores.detach(), targets, ignore_index=IGNORE, reduction="none")
     z_sum = (logits.logsumexp(-1).square() * (targets != IGNORE)).sum() if z_loss else 0.0
-    return ModelOutput(loss_sum, z_loss * z_sum, losses.view_as(target_ids))
+    output = ModelOutput(loss_sum, z_loss * z_sum, losses.view_as(target_ids))
+    if torch.is_grad_enabled():
+        return output
+    return output._replace(token_hits=(logits.argmax(-1) == targets).view_as(target_ids))
 
 
 def head_loss(
@@ -44,13 +47,36 @@ def head_loss(
     device, dtype = hidden.device.type, head_weight.dtype
     if torch.is_autocast_enabled(device) and dtype != torch.float64:
         dtype = torch.get_autocast_dtype(device)
-    training = torch.is_grad_enabled() and (hidden.requires_grad or head_weight.requires_grad)
+    if not torch.is_grad_enabled():
+        with torch.autocast(device, enabled=False):
+            return _measured(hidden.to(dtype), head_weight.to(dtype), target_ids, z_loss)
     score = partial(_compiled_score() if compiled else _score, z_loss=z_loss)
     with torch.autocast(device, enabled=False):
         loss_sum, z_sum, losses = _HeadLoss.apply(
-            hidden.flatten(0, -2), head_weight, target_ids.flatten(), score, dtype, training
+            hidden.flatten(0, -2), head_weight, target_ids.flatten(), score, dtype
         )
     return ModelOutput(loss_sum, z_loss * z_sum if z_loss else 0.0, losses.view_as(target_ids))
+
+
+def _chunk_rows(weight: Tensor) -> int:
+    budget = CPU_CHUNK_LOGITS if weight.is_cpu else GPU_CHUNK_LOGITS
+    return min(max(budget // len(weight) // 256, 1) * 256, MAX_CHUNK_ROWS)
+
+
+def _measured(hidden: Tensor, weight: Tensor, target_ids: Tensor, z_loss: float) -> ModelOutput:
+    """Without a gradient. Only real targets get logits, and of a task's tokens those are few."""
+    states, targets = hidden.flatten(0, -2), target_ids.flatten()
+    losses, z = states.new_zeros(2, len(targets), dtype=at_least_fp32(hidden.dtype))
+    hits = torch.zeros_like(targets, dtype=torch.bool)
+    for chunk in (targets != IGNORE).nonzero()[:, 0].split(_chunk_rows(weight)):
+        logits, picked = (states[chunk] @ weight.T).to(losses.dtype), targets[chunk]
+        target_logit, peak = logits.gather(1, picked[:, None])[:, 0], logits.amax(-1)
+        on_top = target_logit == peak  # argmax is slow, and is needed only to break ties
+        hits[chunk[on_top]] = logits[on_top].argmax(-1) == picked[on_top]
+        z[chunk] = peak + logits.sub_(peak[:, None]).exp_().sum(-1).log()
+        losses[chunk] = z[chunk] - target_logit
+    extra_sum, shape = z_loss * z.square().sum() if z_loss else 0.0, target_ids.shape
+    return ModelOutput(losses.sum(), extra_sum, losses.view(shape), token_hits=hits.view(shape))
 
 
 def _score(logits: Tensor, targets: Tensor, z_loss: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -86,18 +112,15 @@ class _HeadLoss(torch.autograd.Function):
         targets: Tensor,
         score: Callable[[Tensor, Tensor], tuple[Tensor, Tensor, Tensor]],
         dtype: torch.dtype,
-        training: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
         exact = at_least_fp32(dtype)
         loss_sum, z_sum = (hidden.new_zeros((), dtype=exact) for _ in range(2))
         losses = hidden.new_empty(len(hidden), dtype=exact)
-        if training:
-            hidden_grad = torch.empty_like(hidden, dtype=exact)
-            weight_grad = torch.zeros_like(weight, dtype=exact)
-            ctx.save_for_backward(hidden_grad, weight_grad)
+        hidden_grad = torch.empty_like(hidden, dtype=exact)
+        weight_grad = torch.zeros_like(weight, dtype=exact)
+        ctx.save_for_backward(hidden_grad, weight_grad)
         hidden, weight = hidden.to(dtype), weight.to(dtype)
-        budget = CPU_CHUNK_LOGITS if hidden.is_cpu else GPU_CHUNK_LOGITS
-        rows = min(max(budget // len(weight) // 256, 1) * 256, MAX_CHUNK_ROWS)
+        rows = _chunk_rows(weight)
         room = hidden.new_empty(min(rows, len(hidden)), len(weight))
         for start in range(0, len(hidden), rows):
             chunk = slice(start, start + rows)
@@ -107,8 +130,6 @@ class _HeadLoss(torch.autograd.Function):
             losses[chunk] = loss
             loss_sum += loss.sum()
             z_sum += z
-            if not training:
-                continue
             hidden_grad[chunk] = gradient @ weight
             if dtype == exact:
                 weight_grad.addmm_(gradient.T, states)
@@ -120,4 +141,4 @@ class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scale: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         hidden_grad, weight_grad = ctx.saved_tensors
-        return hidden_grad * scale, weight_grad * scale, None, None, None, None
+        return hidden_grad * scale, weight_grad * scale, None, None, None

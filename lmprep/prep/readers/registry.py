@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import closing
+from typing import Any
 
 from lmprep.errors import LmprepError
 from lmprep.prep.corpus import Format, ReadSettings
@@ -32,6 +33,13 @@ def read_records(section: FileSection, settings: ReadSettings) -> Iterator[RawBa
         )
     batches = _READERS[section.file.format].read(section, settings)
     return (with_turns(batch, settings.strip) for batch in batches) if settings.chat else batches
+
+
+def whole_records(file: InputFile) -> Iterator[tuple[str, Any]]:
+    """Each row's place, such as "line 5", and its fields, or a `Fault`. For small files."""
+    if file.format == "wet":
+        raise LmprepError(f"{file.location.shown} holds web pages, not rows with fields")
+    return _READERS[file.format].whole_records(FileSection(file))
 
 
 def field_names(file: InputFile, settings: ReadSettings) -> list[str] | None:

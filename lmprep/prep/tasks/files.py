@@ -9,9 +9,9 @@ from lmprep.prep.file_names import FileName
 from lmprep.prep.inputs.archives import unpacked
 from lmprep.prep.inputs.choosing import select
 from lmprep.prep.inputs.listing import list_path, split_argument
-from lmprep.prep.readers.base import FileSection, InputFile
+from lmprep.prep.readers.base import InputFile
 from lmprep.prep.readers.fields import Fault, TextFields
-from lmprep.prep.readers.registry import _READERS
+from lmprep.prep.readers.registry import whole_records
 from lmprep.prep.tasks.layouts import BadRowError, Question, question_of
 
 _NO_OUTPUT = Path("/dev/null")
@@ -43,9 +43,7 @@ def named_files(argument: str | Path) -> tuple[str, list[InputFile]]:
 
 
 def _examples(file: InputFile) -> Iterator[Example]:
-    if file.format == "wet":
-        raise LmprepError(f"{file.location.shown} holds web pages, not rows with fields")
-    for row, (place, record) in enumerate(_READERS[file.format].whole_records(FileSection(file))):
+    for row, (place, record) in enumerate(whole_records(file)):
         if record is None and file.format == "text":
             continue
         try:

@@ -53,6 +53,29 @@ shards_option = click.option(
     multiple=True,
     help="Where the shards are now; repeat it for each folder.",
 )
+device_option = choice_option("--device", ["auto", "cpu", "cuda"], "`auto` is CUDA if present.")
+
+
+def task_options(command: Any) -> Any:
+    for option in (
+        click.option(
+            "--limit", type=click.IntRange(min=1), metavar="N", help="Only a task's first examples."
+        ),
+        click.option(
+            "--shots",
+            type=click.IntRange(min=0),
+            metavar="N",
+            help="Solved examples before each question.",
+        ),
+        click.option(
+            "--task",
+            multiple=True,
+            metavar="[NAME=]FILE",
+            help="A file of questions; repeat it for each.  [default: the run's eval.tasks]",
+        ),
+    ):
+        command = option(command)
+    return command
 
 
 def shards_flags(shards: tuple[Path, ...]) -> list[object]:

@@ -8,20 +8,37 @@ import click
 
 import lmprep
 from lmprep.curriculum.accounting.scores import headline, scores_table
+from lmprep.curriculum.accounting.task_scores import tasks_table
 from lmprep.progress import printable
-from lmprep.tools.commands.flags import PATH, choice_option, json_option, shards_option
-from lmprep.tools.commands.printing import print_json, print_next, print_table
+from lmprep.tables import Table, figure
+from lmprep.tools.commands.flags import (
+    PATH,
+    device_option,
+    json_option,
+    shards_option,
+    task_options,
+)
+from lmprep.tools.commands.printing import print_json, print_next, print_tables
 
 if TYPE_CHECKING:  # it loads torch
-    from lmprep.train.evaluation.held_out_loss import Evaluation
-
-device_option = choice_option("--device", ["auto", "cpu", "cuda"], "`auto` is CUDA if present.")
+    from lmprep.judge.evaluating import Evaluation
 
 
 def print_scores(result: "Evaluation") -> None:
     if overall := result["overall"]:
         click.echo(f"{headline(overall)}\n")
-    print_table(*scores_table(result["sources"], f"After step {result['step']:,}"))
+    title, tables = f"After step {result['step']:,}", []
+    if result["sources"]:
+        tables.append(scores_table(result["sources"], title))
+    if "tasks" in result:
+        tables.append(tasks_table(result["tasks"], "Tasks" if tables else title))
+    if "harness" in result:
+        metrics = result["harness"].items()
+        rows = [
+            [name, key, figure(value)] for name, found in metrics for key, value in found.items()
+        ]
+        tables.append(Table(["task", "metric", "value"], rows, "From lm-evaluation-harness"))
+    print_tables(tables)
 
 
 @click.command("eval")
@@ -30,26 +47,37 @@ def print_scores(result: "Evaluation") -> None:
     "--windows",
     type=int,
     metavar="N",
-    help="The most windows per source.  [default: up to 10M tokens; all of --text]",
+    help="The most windows per source.  [default: up to 10M tokens; all of --text; "
+    "beside tasks, the run's eval.windows]",
 )
 @click.option("--text", type=PATH, help="Score this UTF-8 file instead of the held-out data.")
 @click.option(
     "--carry-state", is_flag=True, help="Let a stateful model remember from window to window."
 )
+@task_options
+@click.option(
+    "--harness", multiple=True, metavar="NAME,...", help="Tasks of lm-evaluation-harness to score."
+)
+@click.option("--include-path", type=PATH, metavar="DIR", help="Your own tasks for --harness.")
+@click.option(
+    "--answers", is_flag=True, help="Add each example's result to the JSON; implies --json."
+)
 @device_option
 @shards_option
 @json_option
 def eval_command(run: Path, as_json: bool, **options: Any) -> None:
-    """Score a run, or one of its checkpoints, on held-out text.
+    """Score a run, or one of its checkpoints, on held-out text and on tasks.
 
     \b
     Examples:
       lmprep eval run
       lmprep eval run/checkpoints/step-00001000 --text book.txt
+      lmprep eval run --task arc_easy.jsonl --shots 5
+      lmprep eval run --harness hellaswag,piqa
     """
     result = lmprep.evaluate(run, **options)
     if os.environ.get("RANK", "0") == "0":
-        (print_json if as_json else print_scores)(result)
+        (print_json if as_json or options["answers"] else print_scores)(result)
         print_next("sample", run, "--prompt", "The")
 
 

@@ -44,6 +44,12 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], title:
     console.print(table)
 
 
+def print_tables(tables: Iterable[Sequence[Any]]) -> None:
+    for number, table in enumerate(tables):
+        click.echo("\n" * bool(number), nl=False)
+        print_table(*table)
+
+
 def print_next(*words: object) -> None:
     """Name the likely next command, ready to paste."""
     note(f"Next: lmprep {shlex.join(redact(str(word)) for word in words)}")

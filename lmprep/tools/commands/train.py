@@ -11,6 +11,7 @@ import click
 import lmprep
 from lmprep.curriculum.accounting.ledger_tables import size_text
 from lmprep.curriculum.accounting.scores import headline, scores_table
+from lmprep.curriculum.accounting.task_scores import tasks_table
 from lmprep.tools.commands.flags import PATH, json_option, set_option, shards_flags, shards_option
 from lmprep.tools.commands.printing import print_json, print_next, print_table
 from lmprep.train.result import TrainResult
@@ -26,6 +27,9 @@ def print_summary(result: TrainResult) -> None:
     click.echo(f"{size_text(result)}\n")
     if scores:
         print_table(*scores_table(scores, "Held-out text", result["eval_before"]))
+        click.echo()
+    if result["tasks"]:
+        print_table(*tasks_table(result["tasks"], "Tasks"))
         click.echo()
     sources = result["ledger"]["sources"].items()
     print_table(

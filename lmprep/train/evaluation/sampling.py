@@ -73,7 +73,7 @@ def next_token_odds(logits: Tensor, temperature: float, top_k: int | None, top_p
     return odds.new_zeros(len(logits)).scatter_(0, order[: len(odds)], odds / odds.sum())
 
 
-def _continuation(
+def drawn_tokens(
     model: LanguageModel,
     context: Tensor,
     vocab_size: int,
@@ -129,7 +129,7 @@ def sample(
         model, curriculum, step = load_model(run, world.device, shards)
         tokenizer = curriculum.tokenizer()
         begun = (_begin_reply if chat else _begin_document)(curriculum, prompt)
-        drawn = _continuation(
+        drawn = drawn_tokens(
             model,
             torch.tensor([begun.context], device=world.device),
             tokenizer.info.vocab_size,

@@ -6,13 +6,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+import pyarrow as pa
 
 from lmprep.curriculum.order.curriculum import Curriculum
+from lmprep.curriculum.order.kept_tokens import KeptTokens, Stretch
 from lmprep.curriculum.order.masking import masked_count
 from lmprep.curriculum.order.packings.base import HeldOutTokens, RowSpans
-from lmprep.curriculum.order.rows import held_out_rows
+from lmprep.curriculum.order.rows import held_out_rows, rows_at
 from lmprep.errors import LmprepError
 from lmprep.models.base import IGNORE
+from lmprep.shards.loose_tokens import LooseTokens
 
 if TYPE_CHECKING:
     from lmprep.tokenize.base import Tokenizer
@@ -64,6 +67,27 @@ def held_out_text(curriculum: Curriculum, source: str, windows: int) -> TextRows
     documents = _document_counts(held_out, packing.held_out_spans(held_out, windows))
     rows = TextRows(*held_out_rows(curriculum, source, windows), total_tokens, *documents)
     return rows if rows.tokens else None
+
+
+def encoded(curriculum: Curriculum, documents: pa.Array) -> LooseTokens:
+    """As the run's shards would hold them."""
+    ids, lengths = curriculum.tokenizer().encode_documents(
+        documents, bos=curriculum.begins_with_bos
+    )
+    return LooseTokens(ids, lengths, curriculum.vocab_size)
+
+
+def untrained_text(
+    curriculum: Curriculum, whole: LooseTokens, trained: list[Stretch], windows: int
+) -> TextRows | None:
+    """As if the documents were a source's held-out split, less the `trained` stretches."""
+    packing = curriculum.packing
+    kept = HeldOutTokens(KeptTokens(whole, 0, trained), 0)
+    if not (total_tokens := packing.held_out_targets(kept)):
+        return None
+    spans = packing.held_out_spans(kept, windows)
+    ids = rows_at(kept.sequence, spans, curriculum.plan.seq_len, masked=False)
+    return TextRows(*ids, total_tokens, *_document_counts(kept, spans))
 
 
 def outside_text(curriculum: Curriculum, path: Path, windows: int | None) -> TextRows:
@@ -120,7 +144,12 @@ class ByteCounter:
     def count(self, rows: TextRows) -> int | None:
         if rows.known_bytes is not None or self.why_unknown:
             return rows.known_bytes
+        return int(self.sizes(rows).sum())
+
+    def sizes(self, rows: TextRows) -> np.ndarray:
+        """The bytes of each real target; zeros if they are unknown."""
         real = rows.targets != IGNORE
+        if self.why_unknown:
+            return np.zeros(real.sum(), np.int64)
         sizes = self._token_bytes[rows.targets[real]]
-        openings = ((rows.inputs[real] == self._opening_id) & (sizes > 0)).sum()
-        return int(sizes.sum() - self._prefix_bytes * openings)
+        return sizes - self._prefix_bytes * ((rows.inputs[real] == self._opening_id) & (sizes > 0))

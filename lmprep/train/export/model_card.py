@@ -7,6 +7,7 @@ from lmprep.curriculum.accounting.ledger import ledger_at
 from lmprep.curriculum.accounting.ledger_tables import phases_table, size_text, sources_table
 from lmprep.curriculum.accounting.run_folder import StoredRun
 from lmprep.curriculum.accounting.scores import HeldOutScores, headline, overall_score, scores_table
+from lmprep.curriculum.accounting.task_scores import tasks_table
 from lmprep.curriculum.recipe.sharing import shared_settings
 from lmprep.errors import LmprepError
 from lmprep.models.registry import FAMILIES
@@ -89,6 +90,11 @@ def _scores(scores: HeldOutScores | None) -> str:
     return lead + markdown(scores_table(scores, "Held-out text"))
 
 
+def _tasks(run: StoredRun) -> str:
+    tasks = {} if run.log_faults() else run.task_results().get(run.step)
+    return f"\n{markdown(tasks_table(tasks, 'Tasks'))}" if tasks else ""
+
+
 def _settings(run: StoredRun) -> str:
     def rows(key: str, value: Any) -> list[list[str]]:
         if not isinstance(value, dict):
@@ -106,7 +112,7 @@ def model_card(run: StoredRun, format: str, scores: HeldOutScores | None) -> str
     body = (
         f"---\n{_HEADERS[format]}\n---\n\n# A model trained with lmprep\n\n"
         f"{_about(run)}\n\n```python\n{_use(run, format)}\n```\n\n"
-        f"## Scores\n\n{_scores(scores)}\n## Data\n\n{_data(run)}\n"
+        f"## Scores\n\n{_scores(scores)}{_tasks(run)}\n## Data\n\n{_data(run)}\n"
         f"## Settings\n\n{_settings(run)}\n"
     )
     return body + _signature(body)

@@ -11,10 +11,13 @@ from typing import Any
 
 from lmprep.curriculum.accounting.run_folder import Progress
 from lmprep.curriculum.accounting.scores import HeldOutScores, overall_score, scored_tokens
+from lmprep.curriculum.accounting.task_scores import percent
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.curriculum.order.plan import PlanSegment
 from lmprep.curriculum.recipe.sharing import shared_settings
 from lmprep.progress import note, warn
+from lmprep.tables import figure
+from lmprep.train.evaluation.measuring import Measured
 from lmprep.train.guard import Apply, Skip
 from lmprep.train.learner import Outcome
 from lmprep.train.monitor.display import SHOWN_SOURCES, Status, open_display
@@ -71,7 +74,7 @@ def _flat(record: dict[str, Any], prefix: str = "") -> dict[str, float]:
     for key, value in record.items():
         if isinstance(value, dict):
             flat |= _flat(value, f"{prefix}{key}/")
-        elif isinstance(value, int | float) and math.isfinite(value):
+        elif isinstance(value, int | float) and math.isfinite(value) and key != "outside":
             flat[prefix + key] = float(value)
     return flat
 
@@ -94,10 +97,10 @@ class Reporter:
     def rewound(self) -> None:
         self.logged, self.shown = StepSums(), StepSums()
 
-    def evaluated(self, step: int, held_out: HeldOutScores) -> None:
+    def evaluated(self, step: int, measured: Measured) -> None:
         """For the results that come without a step: those of the starting weights."""
-        self._track({"step": step, "eval": held_out})
-        self._show_held_out(step, held_out, in_a_line=True)  # a live panel begins only with step 1
+        self._track({"step": step, **measured.logged()})
+        self._show(step, measured, in_a_line=True)  # a live panel begins only with step 1
 
     def phase_begins(self, segment: PlanSegment) -> None:
         if len(self.plan.segments) > 1:
@@ -114,7 +117,7 @@ class Reporter:
         *,
         lr: float,
         seconds: float,
-        held_out: HeldOutScores,
+        measured: Measured,
         log: bool,
     ) -> None:
         for tally in (self.session, self.logged, self.shown):
@@ -124,7 +127,7 @@ class Reporter:
             warn(warning)
         if log:
             record = self._record(progress, outcome, verdict, lr)
-            record |= {"eval": held_out} if held_out else {}
+            record |= measured.logged()
             self.logs.append_metrics(record)
             self._track(record)
             self.logged = StepSums()
@@ -132,7 +135,7 @@ class Reporter:
         if refresh:
             self.show(self._status(progress, lr))
             self.shown = StepSums()
-        self._show_held_out(progress.step, held_out, in_a_line=not self.live)
+        self._show(progress.step, measured, in_a_line=not self.live)
 
     def _epochs(self, cursors: dict[str, int]) -> dict[str, float]:
         return {name: draws / max(self.plan.units(name), 1) for name, draws in cursors.items()}
@@ -182,13 +185,17 @@ class Reporter:
         for tracker in self.trackers:
             tracker.log(record["step"], _flat({k: v for k, v in record.items() if k != "step"}))
 
-    def _show_held_out(self, step: int, held_out: HeldOutScores, *, in_a_line: bool) -> None:
+    def _show(self, step: int, measured: Measured, *, in_a_line: bool) -> None:
+        held_out, tasks = measured
         self.held_out = held_out or self.held_out
         if held_out and in_a_line:
             losses = ", ".join(f"{name} {found['loss']:.4f}" for name, found in held_out.items())
             overall = overall_score(held_out)
             basis = f" (on {scored_tokens(overall)} tokens)" if overall else ""
             note(f"step {step:,}  held-out loss: {losses}{basis}")
+        for name, score in tasks.items():
+            bits, accuracy = figure(score["bits_per_byte"]), percent(score["accuracy"])
+            note(f"step {step:,}  {name}: {bits} bits per byte, {accuracy} right")
 
 
 @contextmanager
