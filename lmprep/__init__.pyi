@@ -6,8 +6,10 @@ from .curriculum.planning.prepare import plan as plan
 from .curriculum.starter.first_recipe import init_recipe as init_recipe
 from .curriculum.stream import open_stream as open_stream
 from .errors import LmprepError as LmprepError
+from .judge.comparison.comparing import compare as compare
 from .judge.evaluating import evaluate as evaluate
 from .judge.exposure.finding import find as find
+from .judge.mixture.search import mix as mix
 from .prep.curate import curate as curate
 from .prep.ingest import ingest as ingest
 from .prep.stats import stats as stats

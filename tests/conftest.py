@@ -28,7 +28,7 @@ settings.load_profile("lmprep")
 # They are known by their file's name, by their own, or by `@pytest.mark.slow`.
 SLOW_FILES = re.compile(
     "test_(reruns|faults|ranks|ray|remote|install|trackers|report|other_libraries"
-    "|compiled|tally|training|running|pipeline)"
+    "|compiled|tally|training|running|mix|pipeline)"
 )
 SLOW_TESTS = re.compile("two_ranks|kill|process|without_torch")
 

@@ -44,6 +44,7 @@ def test_a_function_refuses_by_name_whatever_its_flag_refuses(tmp_path):
                 for key, p in parameters.items()
                 if p.default is p.empty and p.kind != p.VAR_KEYWORD
             }
+            needed |= {"runs": ["a", "b"]} if name == "compare" else {}
             for flag in cli.get_command(None, command).params:
                 if flag.name in parameters and (value := wrong_value(flag)) is not None:
                     tried += 1

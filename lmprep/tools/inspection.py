@@ -6,6 +6,7 @@ from typing import Literal, TypedDict, cast
 
 from lmprep.curriculum.accounting.record import StoredRecord
 from lmprep.curriculum.accounting.run_folder import CheckpointManifest, StoredRun
+from lmprep.curriculum.accounting.search_folder import SearchManifest
 from lmprep.errors import LmprepError, listed
 from lmprep.prep.corpus import CorpusManifest
 from lmprep.prep.documents import iter_documents as corpus_documents
@@ -47,6 +48,11 @@ def _faults(folder: Path, kind: str) -> list[str]:
         return StoredRun(folder).faults()
     if kind == "record":
         return StoredRecord(folder).faults()
+    if kind == "search":
+        search = SearchManifest.read(folder)
+        runs = [*search.result["proxies"], *search.result["confirmations"].values()]
+        faults = (fault for each in runs for fault in StoredRun(folder / each["run"]).faults())
+        return [*file_faults(folder, search), *faults]
     if kind not in _MANIFESTS:
         return [f"{folder / MANIFEST_NAME} is of the unknown kind {kind!r}: damaged, or too new"]
     return file_faults(folder, _MANIFESTS[kind].read(folder))

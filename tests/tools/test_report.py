@@ -7,10 +7,12 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import lmprep
+from tests.judge.helpers import quiz_rows, write_rows
 from tests.shards.helpers import made_up_shards, make_shards
 from tests.tools.conftest import ODD_NAME
-from tests.train.helpers import write_recipe
+from tests.train.helpers import train, write_recipe
 
+COLOURS = ("#2f6fba", "#e08214")  # of the first two runs
 OFFLINE = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
 
 
@@ -27,7 +29,7 @@ def browser():
 def show(browser, command, tmp_path):
     def open_report(path, width=1280):
         out, requests = tmp_path / "report.html", []
-        command("report", path, "-o", out)
+        command("report", *(path if isinstance(path, list) else [path]), "-o", out)
         page = browser.new_page(viewport={"width": width, "height": 800}, offline=True)
         page.on("request", lambda request: requests.append(request.url))
         page.goto(out.as_uri())
@@ -47,7 +49,7 @@ def rows(page, title):
 def test_a_run(project, show, width):
     page, ledger = show(project / "run", width), lmprep.ledger(project / "run")
     assert page.locator("b, script, td i, svg i").count() == 0
-    assert page.locator("svg").count() == 4
+    assert page.locator("svg").count() == 7
     assert {ODD_NAME, "$x^$ <i>"} <= set(page.locator("svg text").all_text_contents())
     for mark in ("rollback-13", "resume-16", "amendment-16"):
         assert page.locator(f"svg #{mark} path").count() == 2  # once in each loss chart
@@ -58,6 +60,34 @@ def test_a_run(project, show, width):
         loss, abs=1e-3
     )
     assert len(rows(page, "Hashes")[ODD_NAME][0]) >= 16
+    overall = lmprep.evaluate(project / "run", windows=4)["overall"]["bits_per_byte"]
+    assert float(page.locator("dd").first.inner_text()) == pytest.approx(overall, abs=1e-3)
+    assert "train.steps = 28" in page.locator("pre").inner_text()
+    assert str(project) not in page.content()
+
+
+def test_several_runs(project, show, command, tmp_path):
+    task = write_rows(tmp_path / "<i>quiz.jsonl", quiz_rows(4))
+    recipe = write_recipe(tmp_path, project / "shards", eval={"tasks": [task.name]})
+    small, wide = (train(recipe, tmp_path / f"<i>{w}", f"model.width={w}") for w in (32, 64))
+    page = show([small.folder, wide.folder], 360)
+    assert page.locator("b, script, td i, svg i").count() == 0
+    assert rows(page, "Where the recipes differ")["model.width"] == ["32", "64"]
+    bits = wide.task_results()[12]["<i>quiz"]["bits_per_byte"]
+    assert rows(page, "Last logged bits per byte")["<i>64"] == [f"{bits:.4f}"]
+
+    def lengths(title):
+        chart = page.locator("figure", has=page.get_by_role("heading", name=title))
+        lines = (chart.locator(f'path[style*="stroke: {c}"][clip-path]') for c in COLOURS)
+        return [line.evaluate("line => line.getBBox().width") for line in lines]
+
+    flops = [lmprep.ledger(run.folder)["flops"] for run in (small, wide)]
+    for title, ratio in (("loss, by tokens", 1), ("loss, by FLOPs", flops[1] / flops[0])):
+        first, second = lengths(title)
+        assert second / first == pytest.approx(ratio, rel=0.01)
+    assert rows(show(wide.folder), "Tasks at step 12")["<i>quiz"][0] == f"{bits:.4f}"
+    mixed = command("report", small.folder, project / "corpus", fails=True)
+    assert "only runs are laid over each other" in mixed.stderr
 
 
 def test_a_recipe_with_many_sources(tmp_path, show):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
 from lmprep.curriculum.accounting.ledger import PhaseAccount, SourceAccount
@@ -31,7 +32,14 @@ _STYLE: Any = {
 _MOST_POINTS = 1500
 _MOST_BARS = 16
 
-Curve = Mapping[int, float]  # by step
+# By a key of the metrics: a chart's title and unit.
+HEALTH = {
+    "lr": ("Learning rate", "rate"),
+    "grad_norm": ("Gradient norm", "before clipping"),
+    "tokens_per_second": ("Speed", "tokens per second"),
+}
+
+Curve = Mapping[Any, float]  # by step, or by tokens or FLOPs
 
 
 class Timeline(NamedTuple):
@@ -44,6 +52,18 @@ def source_colours(sizes: Mapping[str, int]) -> dict[str, str]:
     """Colours for the largest sources. Charts leave the others out, or put them together."""
     largest = set(sorted(sizes, key=sizes.__getitem__, reverse=True)[: len(_PALETTE)])
     return dict(zip((name for name in sizes if name in largest), _PALETTE, strict=False))
+
+
+def spare_colours(taken: Mapping[str, str]) -> list[str]:
+    return [colour for colour in (*_PALETTE, _GREY) if colour not in taken.values()]
+
+
+def many_colours(names: Sequence[str]) -> dict[str, str]:
+    """Past the palette's end, shades along one scale."""
+    if len(names) <= len(_PALETTE):
+        return dict(zip(names, _PALETTE, strict=False))
+    shades = matplotlib.colormaps["turbo"](np.linspace(0.03, 0.97, len(names)))
+    return dict(zip(names, map(to_hex, shades), strict=True))
 
 
 def short_name(name: str) -> str:
@@ -92,15 +112,43 @@ def _thinned(curve: Curve) -> tuple[np.ndarray, np.ndarray]:
     return steps[kept], values[kept]
 
 
-def loss_chart(
-    title: str, curves: Mapping[str, Curve], colours: Mapping[str, str], timeline: Timeline
+def _draw_curves(axes: Axes, curves: Mapping[str, Curve], colours: Mapping[str, str]) -> None:
+    for name, colour in colours.items():
+        marker = "." if len(curves[name]) <= 30 else ""
+        axes.plot(*_thinned(curves[name]), color=colour, linewidth=1.3, marker=marker)
+
+
+def overlay_chart(
+    title: str, curves: Mapping[str, Curve], colours: Mapping[str, str], x_label: str, unit: str
+) -> Html:
+    """Runs of very different lengths get a logarithmic axis."""
+    shown = {name: colour for name, colour in colours.items() if curves.get(name)}
+    ends = [max(curves[name]) for name in shown]
+
+    def draw(axes: Axes) -> None:
+        _draw_curves(axes, curves, shown)
+        if ends and max(ends) > 8 * min(ends):
+            axes.set_xscale("log")
+            axes.minorticks_off()
+        else:
+            axes.set_xlim(left=0)
+            axes.locator_params(axis="x", nbins=5)
+        axes.xaxis.set_major_formatter(lambda v, _: format_count(v) if v < 1e15 else f"{v:.2g}")
+
+    return chart(title, svg(draw, x_label, unit), shown)
+
+
+def steps_chart(
+    title: str,
+    curves: Mapping[str, Curve],
+    colours: Mapping[str, str],
+    timeline: Timeline,
+    unit: str = "nats per token",
 ) -> Html:
     shown = {name: colour for name, colour in colours.items() if curves.get(name)}
 
     def draw(axes: Axes) -> None:
-        for name, colour in shown.items():
-            marker = "." if len(curves[name]) <= 30 else ""
-            axes.plot(*_thinned(curves[name]), color=colour, linewidth=1.3, marker=marker)
+        _draw_curves(axes, curves, shown)
         _draw_timeline(axes, timeline)
 
     marks = ", ".join(
@@ -108,7 +156,7 @@ def loss_chart(
         for kind, steps in timeline.marks.items()
     )
     remark = f"Dotted lines: {marks}." if marks else ""
-    return chart(title, svg(draw, "step", "nats per token"), shown, remark)
+    return chart(title, svg(draw, "step", unit), shown if [*shown] != [""] else {}, remark)
 
 
 def mixture_chart(timeline: Timeline, colours: Mapping[str, str]) -> Html:
@@ -148,6 +196,34 @@ def epochs_chart(sources: Mapping[str, SourceAccount], caps: Mapping[str, float]
 
     remark = f"The {len(names)} sources nearest their caps." if len(names) < len(sources) else ""
     return chart("Epochs and coverage against caps", svg(draw, "epochs", ""), colours, remark)
+
+
+def agreement_chart(title: str, points: Sequence[tuple[float, float]]) -> Html:
+    """Of measured and predicted values, which are equal on the line."""
+
+    def draw(axes: Axes) -> None:
+        ends = [np.min(points), np.max(points)]
+        axes.plot(ends, ends, color=_GREY, linewidth=1)
+        axes.plot(*zip(*points, strict=True), "o", color=_PALETTE[0], markersize=4)
+
+    return chart(title, svg(draw, "measured", "predicted"), {})
+
+
+def effects_chart(effects: Mapping[str, Mapping[str, float]], remark: str) -> Html:
+    """By target, then source."""
+    targets = list(effects)[:_MOST_BARS]
+    sources = list(effects[targets[0]])[:_MOST_BARS]
+    values = np.array([[effects[target][source] for target in targets] for source in sources])
+    reach = np.abs(values).max() or 1.0
+
+    def draw(axes: Axes) -> None:
+        axes.figure.colorbar(axes.pcolormesh(values, cmap="RdBu_r", vmin=-reach, vmax=reach))
+        names = list(map(short_name, targets))
+        axes.set_xticks(np.arange(len(targets)) + 0.5, names, rotation=30, ha="right")
+        axes.set_yticks(np.arange(len(sources)) + 0.5, list(map(short_name, sources)))
+        axes.invert_yaxis()
+
+    return chart("Each source's effect on each target", svg(draw, "target", "source"), {}, remark)
 
 
 def lengths_chart(

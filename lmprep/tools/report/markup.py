@@ -46,6 +46,14 @@ def chart(title: str, svg: Html, colours: Mapping[str, str], remark: str = "") -
     )
 
 
+def remark(text: str) -> Html:
+    return Html(f'<figure class="wide">{_tag("p", text)}</figure>')
+
+
+def listing(title: str, text: str) -> Html:
+    return Html(f'<figure class="wide">{_tag("h3", title)}{_tag("pre", text)}</figure>')
+
+
 def section(title: str, *figures: Html) -> Html:
     return Html(f'<section>{_tag("h2", title)}<div class="grid">{"".join(figures)}</div></section>')
 

@@ -8,14 +8,19 @@ from lmprep.curriculum.accounting.ledger import Ledger, ledger_at
 from lmprep.curriculum.accounting.ledger_tables import ledger_tables
 from lmprep.curriculum.accounting.run_folder import ShardPaths, StoredRun
 from lmprep.curriculum.accounting.run_recipe import shards_override
-from lmprep.curriculum.accounting.scores import scores_table
+from lmprep.curriculum.accounting.scores import ALL, overall_score, scores_table
+from lmprep.curriculum.accounting.task_scores import tasks_table
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.curriculum.planning.prepare import prepare
-from lmprep.tables import Table
+from lmprep.curriculum.recipe.sharing import shared_settings
+from lmprep.curriculum.recipe.tables import override_list
+from lmprep.tables import Table, figure
 from lmprep.tools.report import charts
-from lmprep.tools.report.markup import Html, facts, section, table
+from lmprep.tools.report.curves import held_out_curves, logged, task_curves
+from lmprep.tools.report.markup import Html, facts, listing, section, table
 from lmprep.units import format_count
 
+_ONE = {"": "#57606a"}  # the colour of a curve that needs no name
 _MARKED_EVENTS = {"resume": "resume", "amend": "amendment", "rollback": "rollback"}
 
 
@@ -55,6 +60,7 @@ def _data_sections(curriculum: Curriculum, ledger: Ledger) -> list[Html]:
         section("Data", *figures),
         section("Ledger", *map(table, ledger_tables(curriculum, ledger))),
         section("Identity", table(hashes), table(settings)),
+        _recipe_section(curriculum),
     ]
 
 
@@ -68,31 +74,64 @@ def _timeline(run: StoredRun, ledger: Ledger) -> charts.Timeline:
     return charts.Timeline(run.step, ledger["phases"], {k: sorted(v) for k, v in marks.items()})
 
 
-def _loss_section(run: StoredRun, ledger: Ledger) -> Html:
-    timeline, colours = _timeline(run, ledger), _colours(ledger)
-    lines = (line for line in run.metrics() if line["step"] <= run.step)
-    training = {line["step"]: line["loss"] for line in lines if line["loss"] is not None}
-    figures = [charts.loss_chart("Training loss", {"all": training}, {"all": "#57606a"}, timeline)]
+def _loss_section(run: StoredRun, ledger: Ledger, timeline: charts.Timeline) -> Html:
+    figures = [
+        charts.steps_chart("Training loss", {"": logged(run, "loss")["loss"]}, _ONE, timeline)
+    ]
     held_out = {step: found for step, found in run.evaluations().items() if step <= run.step}
-    curves: dict[str, dict[int, float]] = defaultdict(dict)
-    for step, scores in sorted(held_out.items()):
-        for name, score in scores.items():
-            if score["loss"] is not None:
-                curves[name][step] = score["loss"]
-    if curves:
+    if curves := held_out_curves(run, "loss"):
         first, last = min(held_out), max(held_out)
-        results = scores_table(
-            held_out[last], f"Held-out results at step {last:,}", held_out[first]
-        )
-        figures += [charts.loss_chart("Held-out loss", curves, colours, timeline), table(results)]
+        outside = [name for name, score in held_out[last].items() if score.get("outside")]
+        colours = _colours(ledger)
+        colours |= dict(zip(outside, charts.spare_colours(colours), strict=False))
+        colours |= {ALL: _ONE[""]} if len(colours) > 1 else {}
+        title = f"Held-out results at step {last:,}"
+        figures.append(charts.steps_chart("Held-out loss", curves, colours, timeline))
+        figures.append(table(scores_table(held_out[last], title, held_out[first])))
     return section("Loss", *figures)
+
+
+def _tasks_section(run: StoredRun, timeline: charts.Timeline) -> list[Html]:
+    if not (found := {step: s for step, s in run.task_results().items() if step <= run.step}):
+        return []
+    figures = []
+    for title, measure in (("Bits per byte", "bits_per_byte"), ("Accuracy", "accuracy")):
+        colours = charts.many_colours(list(curves := task_curves(run, measure)))
+        figures.append(charts.steps_chart(title, curves, colours, timeline, title.lower()))
+    results = tasks_table(found[max(found)], f"Tasks at step {max(found):,}")
+    return [section("Tasks", *figures, table(results))]
+
+
+def _health_section(run: StoredRun, timeline: charts.Timeline) -> Html:
+    curves, plain = logged(run, *charts.HEALTH), timeline._replace(marks={})
+    figures = [
+        charts.steps_chart(title, {"": curves[key]}, _ONE, plain, unit)
+        for key, (title, unit) in charts.HEALTH.items()
+    ]
+    return section("Training", *figures)
+
+
+def _recipe_section(curriculum: Curriculum) -> Html:
+    settings = shared_settings(curriculum.recipe)
+    lines = [line for line in override_list(settings) if not line.endswith("=")]
+    text = "\n".join(line.replace("=", " = ", 1) for line in lines)
+    return section("Recipe", listing("Every setting, without paths and other free text", text))
 
 
 def run_body(folder: Path, shards: ShardPaths) -> list[Html]:
     run = StoredRun(folder, shards)
     ledger = ledger_of(run)
-    head = facts(_facts(run.curriculum, ledger) | {"data digest": run.data_digest})
-    return [head, _loss_section(run, ledger), *_data_sections(run.curriculum, ledger)]
+    head, timeline = _facts(run.curriculum, ledger), _timeline(run, ledger)
+    if overall := overall_score(run.evaluations().get(run.step, {})):
+        bits = {"held-out bits per byte": figure(overall["bits_per_byte"])}
+        head = bits | {"held-out loss": figure(overall["loss"])} | head
+    return [
+        facts(head | {"data digest": run.data_digest}),
+        _loss_section(run, ledger, timeline),
+        *_tasks_section(run, timeline),
+        _health_section(run, timeline),
+        *_data_sections(run.curriculum, ledger),
+    ]
 
 
 def plan_body(recipe: Path, shards: ShardPaths) -> list[Html]:

@@ -1,0 +1,1 @@
+"""Several runs on the same text and tasks, with the uncertainty of their differences."""
