@@ -3,9 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-from warcio.archiveiterator import WARCIterator
-from warcio.exceptions import ArchiveLoadFailed
-
 from lmprep.errors import LmprepError
 from lmprep.prep.corpus import ReadSettings
 from lmprep.prep.readers import decoding
@@ -45,6 +42,9 @@ def _damaged(section: FileSection, row: int) -> LmprepError:
 
 def _pages(section: FileSection) -> Iterator[tuple[Any, bytes]]:
     """Each page's headers and text. warcio itself only warns of a record of the wrong length."""
+    from warcio.archiveiterator import WARCIterator  # slow to load, as it loads fsspec
+    from warcio.exceptions import ArchiveLoadFailed
+
     feed, row = _Feed(section), 0
     records = WARCIterator(feed, no_record_parse=True)
     try:
