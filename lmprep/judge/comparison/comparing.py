@@ -230,6 +230,18 @@ def _check_tokenizers(runs: list[StoredRun]) -> None:
                 warn(f"{each.path} has no bits per byte on text, and losses do not compare: {why}")
 
 
+def _opened(runs: Sequence[StrPath], shards: ShardPaths) -> list[StoredRun]:
+    """A run that had the first one's shards finds them in the same place."""
+    stored = [StoredRun(runs[0], shards), *map(StoredRun, runs[1:])]
+    first = stored[0].curriculum
+    for run in stored[1:] if shards else ():
+        pins = {(pin.name, pin.identity) for pin in run.curriculum.plan.pins}
+        moved = [pin.name for pin in first.plan.pins if (pin.name, pin.identity) in pins]
+        run.curriculum.move_sources({name: first.homes[name] for name in moved})
+    _check_tokenizers(stored)
+    return stored
+
+
 def compare(
     runs: Sequence[StrPath],
     *,
@@ -248,14 +260,9 @@ def compare(
     if len(runs) < 2:
         raise LmprepError("name at least two runs; `lmprep eval` scores one")
     names = short_names([str(run) for run in runs])
-    stored = [StoredRun(runs[0], shards), *map(StoredRun, runs[1:])]
-    first, values = stored[0].curriculum, [recipe_values(run.curriculum) for run in stored]
-    for run in stored[1:]:  # one that had the same shards has lost them in the same way
-        pins = {(pin.name, pin.identity) for pin in run.curriculum.plan.pins}
-        moved = [p.name for p in first.plan.pins if shards and (p.name, p.identity) in pins]
-        run.curriculum.move_sources({name: first.homes[name] for name in moved})
-    _check_tokenizers(stored)
     with join_world(device) as world:
+        stored = _opened(runs, shards)
+        first = stored[0].curriculum
         files, tasks = recipe_files(stored[0], world), read_tasks(task_arguments(task))
         if not tasks:
             tasks, limit = files.tasks, limit or first.recipe.eval.limit
@@ -289,7 +296,7 @@ def compare(
         if world.leads:
             warn_of_few_tokens(scored[0].sources)
             warn_of_weak_scores(scored[0].tasks)
-    keys = differing(values)
+    keys = differing(values := [recipe_values(run.curriculum) for run in stored])
     entries = [
         _entry(run, found, stored[0], scored[0], {key: own.get(key) for key in keys})
         for run, found, own in zip(stored, scored, values, strict=True)
