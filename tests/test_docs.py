@@ -114,6 +114,19 @@ def test_the_tutorial(own_files, command):
     assert dropped == {row: "where" for row in range(600) if row % 6 < 2}
 
 
+@pytest.mark.slow
+def test_the_experiment_with_a_planted_fact(tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    assert {"find", "compare"} <= set(follow(ROOT / "docs/exposure.md", command))
+    seen, unseen = (lmprep.find(run, "Zorbia")["matches"] for run in ("with", "without"))
+    assert sorted(match["row"] for match in seen) == list(range(0, 600, 10))
+    assert all(bool(match["steps"]) == (match["split"] == "train") for match in seen)
+    assert not any(match["steps"] for match in unseen)
+    runs = lmprep.compare(["with", "without"])["runs"]
+    knows, guesses = (run["tasks"]["capital"]["bits_per_byte"] for run in runs)
+    assert guesses > 3 * knows
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"(?ms)^```.*?^```|`[^`\n]*`", "", page.read_text())

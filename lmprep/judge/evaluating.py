@@ -16,6 +16,7 @@ from lmprep.curriculum.accounting.scores import (
 )
 from lmprep.curriculum.accounting.task_scores import (
     Answer,
+    TaskScore,
     TaskScores,
     task_score,
     warn_of_weak_scores,
@@ -23,6 +24,7 @@ from lmprep.curriculum.accounting.task_scores import (
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.curriculum.planning.eval_files import EvalFiles, read_eval_files
 from lmprep.errors import LmprepError
+from lmprep.judge.exposure.finding import Exposure, task_exposure
 from lmprep.judge.harness import HarnessMetrics, find_harness_tasks, run_harness
 from lmprep.judge.loaded import LoadedRun, diverged, loaded
 from lmprep.prep.tasks.files import read_tasks
@@ -104,6 +106,7 @@ def evaluate(
     shots: NonNegativeInt | None = None,
     limit: PositiveInt | None = None,
     answers: bool = False,
+    by_exposure: bool = False,
     device: str = "auto",
     shards: ShardPaths = (),
 ) -> Evaluation:
@@ -114,12 +117,15 @@ def evaluate(
     of it. `carry_state` lets a stateful model remember from one window to the next.
 
     `task` names files, as "[NAME=]PATH", and `harness` tasks of lm-evaluation-harness. Without
-    either, the tasks are those of the run's recipe. `answers` adds each example's result. Under
-    `torchrun` the ranks share the work.
+    either, the tasks are those of the run's recipe. `answers` adds each example's result, and
+    `by_exposure` scores apart those of `task` that the run was trained on. Under `torchrun` the
+    ranks share the work.
     """
     tasks = read_tasks(task_arguments(task))
     harness_tasks = find_harness_tasks(harness, include_path, [each.name for each in tasks])
     named = bool(tasks or harness_tasks)
+    if by_exposure and not tasks:
+        raise LmprepError("--by-exposure looks for the rows of a file; name one with --task")
     if windows is not None and windows < (least := 0 if named and text is None else 1):
         raise LmprepError(f"--windows must be at least {least}, not {windows}")
     with join_world(device) as world:
@@ -132,6 +138,8 @@ def evaluate(
         if not (tasks or harness_tasks) and (shots is not None or limit or answers):
             raise LmprepError("--shots, --limit and --answers are for tasks; name one with --task")
         encoded = [EncodedTask(each, curriculum, shots or 0, limit) for each in tasks]
+        paths = task_arguments(task) if by_exposure else []
+        exposures = world.on_leader(lambda: [task_exposure(stored, path) for path in paths])
         with loaded(stored, world) as model:
             if carry_state:
                 _check_state(model, on_text=text is not None)
@@ -147,10 +155,19 @@ def evaluate(
                     windows = _default_windows(curriculum, beside_tasks=named)
                 scores = _held_out_scores(model, files, windows, carry_state) if windows else {}
         result = _checked(stored, scores, found, with_answers=answers, needs_scores=not named)
+        for each, exposure in zip(tasks, exposures, strict=False):
+            _split(result["tasks"][each.name], found[each.name], exposure)
         if world.leads:
             warn_of_few_tokens(scores)
             warn_of_weak_scores(result.get("tasks", {}))
     return result | {"harness": metrics} if harness_tasks else result
+
+
+def _split(score: TaskScore, answers: list[Answer], exposure: Exposure) -> None:
+    judged = [answer for answer in answers if answer["row"] in exposure.judged]
+    score["seen"] = task_score([answer for answer in judged if answer["row"] in exposure.seen])
+    score["unseen"] = task_score([each for each in judged if each["row"] not in exposure.seen])
+    score["too_short"] = len(answers) - len(judged)
 
 
 def _checked(

@@ -215,6 +215,22 @@ def test_a_quote_has_the_steps_of_its_own_words(tmp_path):
     assert [match["steps"] for match in matches] == expected and all(expected)
 
 
+def test_scores_by_exposure(tmp_path, command):
+    """The example in row 2 is quoted only by a withheld document, and that in row 3 held out."""
+    texts = [*QUOTING[:3], TASK[2]["context"], "too short"]
+    shards = make_shards(tmp_path / "shards", {"a": texts}, {"a": [TASK[3]["context"]]})
+    write_lines(tmp_path / "list.jsonl", [{"file": "a/train.jsonl", "row": 3}])
+    tables = {"data": {"withhold": "list.jsonl"}, "train": {"epochs": 1}, "model": SMALLEST}
+    run = train(write_recipe(tmp_path, shards, **tables), tmp_path / "run").folder
+    task = write_lines(tmp_path / "task.jsonl", TASK)
+    score = lmprep.evaluate(run, task=task, by_exposure=True)["tasks"]["task"]
+    for part, rows in (("seen", TASK[1:2]), ("unseen", TASK[2:])):
+        alone = lmprep.evaluate(run, task=write_lines(tmp_path / f"{part}.jsonl", rows))
+        assert score[part] == pytest.approx(alone["tasks"][part])
+    assert (score["examples"], score["too_short"]) == (4, 1)
+    assert "task, unseen" in command("eval", run, "--task", task, "--by-exposure").stdout
+
+
 def test_the_command_keeps_text_as_text_and_spares_other_files(tmp_path, command):
     shards = make_shards(tmp_path / "shards", {"a": ["one \x1b[31m[bold]red\x9b", "red two"]})
     out = tmp_path / "matches.jsonl"

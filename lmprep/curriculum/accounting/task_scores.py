@@ -1,7 +1,7 @@
 """A task's result, example by example and summed up, and its table. None of it needs torch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import NotRequired, TypedDict
 
@@ -37,6 +37,9 @@ class TaskScore(TypedDict):
     bytes: int
     cut: int  # examples
     answers: NotRequired[list[Answer]]
+    seen: NotRequired["TaskScore"]  # with --by-exposure, as are the next two
+    unseen: NotRequired["TaskScore"]
+    too_short: NotRequired[int]  # examples
 
 
 TaskScores = dict[str, TaskScore]
@@ -83,6 +86,13 @@ def percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.1%}"
 
 
+def _with_parts(scores: TaskScores) -> Iterator[tuple[str, TaskScore]]:
+    for name, score in scores.items():
+        yield name, score
+        if "seen" in score:
+            yield from [(f"{name}, seen", score["seen"]), (f"{name}, unseen", score["unseen"])]
+
+
 def tasks_table(scores: TaskScores, title: str) -> Table:
     shares = ("accuracy", "stderr", "accuracy_norm", "chance")
     rows = [
@@ -94,7 +104,7 @@ def tasks_table(scores: TaskScores, title: str) -> Table:
             score["tokens"],
             score["cut"],
         ]
-        for name, score in scores.items()
+        for name, score in _with_parts(scores)
     ]
     headers = ["task", "bits/byte", "accuracy", "stderr", "by length", "chance", "examples"]
     return Table([*headers, "tokens", "cut"], rows, title)

@@ -134,7 +134,7 @@ def _side_by_side(curriculum: Curriculum, rows: Addresses) -> RowTokens:
     inputs, targets = np.empty((2, *shape), dtype)
     positions = np.zeros(shape, np.min_scalar_type(plan.seq_len))
     ramp = np.arange(plan.seq_len, dtype=positions.dtype)
-    for width, span, offset in _tiles(spans.length - 1):
+    for width, span, offset in _tiles(spans.length - 1, plan.seq_len):
         starts, row = spans.start[span] + offset, spans.row[span]
         slots = row * plan.seq_len + spans.column[span] + offset
         _windows(positions, width)[slots] = _windows(ramp, width)[offset]
@@ -146,18 +146,18 @@ def _side_by_side(curriculum: Curriculum, rows: Addresses) -> RowTokens:
     return RowTokens(inputs, targets, spans.targets(), positions=positions)
 
 
-def _tiles(sizes: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+def _tiles(sizes: np.ndarray, width: int) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
     """Cover spans with tiles of a few widths, since NumPy copies equal lengths at once.
 
     Gives each width, with the span and the offset of its tiles. A span's last two may overlap.
     """
-    width = 1
-    while width <= sizes.max(initial=0):
-        fitting = np.flatnonzero((width <= sizes) & (sizes < _TILE_STEP * width))
+    wider = width + 1
+    while wider > 1:
+        fitting = np.flatnonzero((width <= sizes) & (sizes < wider))
         which, numbers = ranges_joined(np.zeros_like(fitting), -(-sizes[fitting] // width))
         span = fitting[which]
         yield width, span, np.minimum(numbers * width, sizes[span] - width)
-        width *= _TILE_STEP
+        wider, width = width, max(width // _TILE_STEP, 1)
 
 
 def _windows(array: np.ndarray, width: int) -> np.ndarray:

@@ -39,6 +39,9 @@ def print_scores(result: "Evaluation") -> None:
         ]
         tables.append(Table(["task", "metric", "value"], rows, "From lm-evaluation-harness"))
     print_tables(tables)
+    for name, score in result.get("tasks", {}).items():
+        if short := score.get("too_short"):
+            click.echo(printable(f"{name}: {short:,} examples are too short to tell if seen"))
 
 
 @click.command("eval")
@@ -55,6 +58,7 @@ def print_scores(result: "Evaluation") -> None:
     "--carry-state", is_flag=True, help="Let a stateful model remember from window to window."
 )
 @task_options
+@click.option("--by-exposure", is_flag=True, help="Score apart the examples that it trained on.")
 @click.option(
     "--harness", multiple=True, metavar="NAME,...", help="Tasks of lm-evaluation-harness to score."
 )
