@@ -1,5 +1,6 @@
 """Has transformers make and load its models. No code is taken from a model's repository."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -18,8 +19,10 @@ Network = Any  # a `transformers.PreTrainedModel`
 def _transformers(failure: str) -> Iterator[Any]:
     """The library, without its own reports. Its errors have many types, and follow `failure`."""
     library = require("transformers", "hf")
-    verbosity = library.logging.get_verbosity()
+    verbosity, had_bars = library.logging.get_verbosity(), library.logging.is_progress_bar_enabled()
     library.logging.set_verbosity_error()
+    if not sys.stderr.isatty():  # its bar would fill a log
+        library.logging.disable_progress_bar()
     try:
         yield library
     except (LmprepError, MemoryError):
@@ -29,6 +32,8 @@ def _transformers(failure: str) -> Iterator[Any]:
         raise LmprepError(f"model.pretrained: {failure} ({reason})") from error
     finally:
         library.logging.set_verbosity(verbosity)
+        if had_bars:
+            library.logging.enable_progress_bar()
 
 
 def _configuration(library: Any, config: Config) -> Any:

@@ -41,7 +41,8 @@ def chat_settings(
     if not (info := given.changed(config=config)).chat_template:
         raise LmprepError(
             "the corpus has conversations, and the tokenizer has no chat template; pass "
-            "--chat-template FILE, or use a tokenizer from `lmprep tokenize` or of a chat model"
+            "--chat-template FILE, or --tokenizer with a chat model's, such as the base model's "
+            "Instruct twin, or one from `lmprep tokenize`"
         )
     return info
 
