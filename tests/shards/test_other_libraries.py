@@ -12,6 +12,7 @@ from lmprep.shards.documents import iter_documents
 from lmprep.shards.interchange.exporting import export_shards
 from lmprep.shards.interchange.importing import import_tokens
 from tests.shards.helpers import flip_byte, make_shards, word_tokenizer
+from tests.train.test_conversations import chat_shards
 
 sizes = pytest.mark.parametrize("largest", [60_000, 70_000], ids=["16-bit", "32-bit"])
 
@@ -50,6 +51,14 @@ def test_megatron_reads_our_shards_and_our_export(tmp_path, megatron, largest):
         read = [dataset[n].tolist() for dataset in datasets for n in range(len(dataset))]
         assert read == documents_up_to(largest)
         assert all(d.document_indices.tolist() == list(range(len(d) + 1)) for d in datasets)
+
+
+def test_megatron_reads_shards_of_conversations(tmp_path, megatron):
+    shards = chat_shards(tmp_path)
+    [file] = shards.glob("talk/train-*.bin")
+    dataset = megatron.IndexedDataset(str(file.with_suffix("")))
+    ours = iter_documents(shards, "talk", "train")
+    assert [dataset[n].tolist() for n in range(len(dataset))] == [each["ids"] for each in ours]
 
 
 @pytest.mark.parametrize("dtype", [np.uint16, np.int32, np.int64])
