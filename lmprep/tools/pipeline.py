@@ -128,7 +128,7 @@ def _curated(
     scores = {Scorer.parse(each).name for each in as_list(curation.get("score"))}
     where = as_list(ingest_options.get("where"))
     later = [sql for sql in where if scores & set(Expression.parse(sql, "--where").columns)]
-    first = ingest_options | {"where": [sql for sql in where if sql not in later]}
+    first: dict[str, Any] = ingest_options | {"where": [sql for sql in where if sql not in later]}
     curation = curation | {"where": later, "dedup": first.pop("dedup", "none")}
     _note_kept(stages.corpus, lmprep.ingest(inputs, stages.corpus, **first)["sources"])
     _note_kept(stages.curated, lmprep.curate(stages.corpus, stages.curated, **curation)["sources"])

@@ -64,7 +64,7 @@ def test_what_brought_weights_were_trained_on_is_not_held_out(tmp_path):
     assert held_out_text(longer, "a") == unseen[1:]
     other = make_shards(tmp_path / "other", {"b": texts(60, 2)}, {"b": [documents[3], unseen]})
     resplit = train(recipe, tmp_path / "resplit", f"data.shards={other}", **options)
-    assert held_out_text(resplit, "b") == unseen[1:17]
+    assert held_out_text(resplit, "b") == unseen[1:]
 
 
 def test_a_stop_is_evaluated_and_an_amended_phase_is_told_apart(tmp_path, command):
