@@ -116,8 +116,9 @@ class Expression:
             if not pl.sql_expr(f"({blank})").meta.is_row_separable():
                 raise ValueError(_ONE_AT_A_TIME)
         except (ValueError, *_POLARS_ERRORS) as error:
+            cause = re.sub("unable to parse .*", "it is not a whole expression", _first_line(error))
             raise LmprepError(
-                f"{shown} is refused: {_first_line(error)}. "
+                f"{shown} is refused: {cause}. "
                 "Write an SQL expression, such as: score >= 3 AND lang = 'en'"
             ) from None
         return expression
