@@ -1,8 +1,10 @@
 """The lines of texts that may be prose, by their last character and their words."""
 
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
-from numba.cpython.unsafe.numbers import trailing_zeros
+from numba.cpython.unsafe import numbers
 
 from lmprep.prep.compiling import inlined, unsigned, wide
 from lmprep.prep.curation.signals.words.characters import (
@@ -15,6 +17,7 @@ from lmprep.prep.curation.signals.words.characters import (
 from lmprep.prep.curation.signals.words.splitting import read_only_buffers, room_for
 
 _EACH_BYTE, _HIGH_BITS = 0x0101010101010101, 0x8080808080808080
+_trailing_zeros: Any = numbers.trailing_zeros
 
 
 def prose_lines(
@@ -44,7 +47,7 @@ def _line_end(data: np.ndarray, at: int, stop: int, kinds: np.ndarray) -> tuple[
                 eight |= unsigned(data[unsigned(at + offset)]) << unsigned(8 * offset)
             others = (eight | eight - unsigned(0x20 * _EACH_BYTE)) & unsigned(_HIGH_BITS)
             if others:
-                at += wide(trailing_zeros(others)) >> 3
+                at += wide(_trailing_zeros(others)) >> 3
                 break
             at += 8
         if at < stop:
