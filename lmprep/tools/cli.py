@@ -81,9 +81,9 @@ def cli() -> None:
 def _tune_for_streaming() -> None:
     """Settings of the whole process, which a library call must not impose."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # each idle thread would spin at first
-    # Once it has freed so large a block, glibc keeps smaller ones for reuse. Having them cleared
-    # afresh by the system takes a tenth of the time for JSON Lines.
-    bytes(30 << 20)
+    # Freed buffers are kept for reuse: fresh ones, which the system clears, cost up to a tenth.
+    os.environ.setdefault("MIMALLOC_PURGE_DELAY", "10000")  # Arrow's allocator; in milliseconds
+    bytes(30 << 20)  # once it has freed so large a block, glibc keeps smaller ones
 
 
 def main() -> None:
