@@ -12,6 +12,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 # A child's peak memory starts from its parent's, so a small launcher stands between the two.
 _LAUNCHER = """
 import json, os, subprocess, sys, time
@@ -106,6 +108,14 @@ def prepared_shards(args: argparse.Namespace, vocab_size: int, sources: Sequence
     tokenizer = prepared_tokenizer(args, vocab_size, sources) if vocab_size else "bytes"
     lmprep("shard", prepared_corpus(args, sources), "--tokenizer", tokenizer, "-o", out)
     return out
+
+
+def random_shards(folder: Path, *, vocab_size: int, tokens: int) -> None:
+    """`folder`/shards, of random ids: a step on those costs what one on text does."""
+    ids = np.random.default_rng(0).integers(vocab_size, size=tokens, dtype=np.uint16)
+    ids.tofile(folder / "random.bin")
+    flags = ["--dtype", "uint16", "--vocab-size", vocab_size]
+    lmprep("import", folder / "random.bin", "-o", folder / "shards", *flags)
 
 
 def in_turns(contenders: Mapping[str, Callable[[], float]], runs: int) -> dict[str, list[float]]:

@@ -51,10 +51,22 @@ class PlainMuon:
 
 @pytest.mark.parametrize("stack_values", [1, 1 << 26])
 def test_stacked_muon_equals_a_plain_loop(monkeypatch, stack_values):
-    monkeypatch.setattr("lmprep.train.optim.muon.STACK_VALUES", stack_values)
-    shapes = [(8, 20), (20, 8), (8, 8), (8, 20), (1, 5)]
+    monkeypatch.setattr("lmprep.train.optim.muon.CPU_STACK_VALUES", stack_values)
+    shapes = [(8, 20), (20, 8), (8, 8), (8, 20), (1, 5), (10, 8), (8, 10)]
     stacked = after_steps(lambda w: Muon(group(w), 0.95, torch.float32, CPU), shapes)
     torch.testing.assert_close(stacked, after_steps(PlainMuon, shapes), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("rank", [1, 3, 20, 64])
+@pytest.mark.parametrize("shape", [(64, 176), (176, 64)])
+def test_the_rounds_on_the_gram_matrix_bear_a_gradient_of_low_rank(monkeypatch, shape, rank):
+    generator = torch.Generator().manual_seed(rank)
+    left, right = (torch.randn(2, side, rank, generator=generator) for side in shape)
+    matrices = left @ right.mT
+    found = orthogonalize(matrices, torch.float32)
+    monkeypatch.setattr("lmprep.train.optim.muon.OBLONG", 99)
+    exact = orthogonalize(matrices.double(), torch.float64)
+    assert (found - exact).norm() < 2e-3 * exact.norm()
 
 
 def test_polar_express_brings_singular_values_near_one():
