@@ -2,9 +2,11 @@
 
 import shutil
 from collections.abc import Iterable, Iterator
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from threading import Event
 from typing import NamedTuple
 
 import torch
@@ -55,21 +57,31 @@ def _first_names(tensors: dict[str, Tensor]) -> dict[str, str]:
     return {name: first.setdefault(id(tensor), name) for name, tensor in tensors.items()}
 
 
-def gather_tensors(learner: Learner) -> Files:
-    """Every rank must call this; rank 0 gets the tensors, on the CPU."""
+def _copied(tensor: Tensor, room: Tensor | None) -> Tensor:
+    if room is None or (room.shape, room.dtype) != (tensor.shape, tensor.dtype):
+        room = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    return room.copy_(tensor)
 
-    def collect(named: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
-        kept = {}
+
+def gather_tensors(learner: Learner, spent: Files) -> Files:
+    """Every rank must call this; rank 0 gets copies of the tensors, on the CPU.
+
+    They are written over `spent`, an earlier result: fresh memory costs more than the copying.
+    """
+
+    def collect(file: str, named: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+        kept, rooms = {}, spent.pop(file, {})
         for name, tensor in named:
             tensor = whole(tensor.detach())
             if learner.world.leads:
-                kept[name] = tensor.to("cpu", copy=True).contiguous()
+                kept[name] = _copied(tensor, rooms.pop(name, None))
         return kept
 
     state = learner.model.state_dict(keep_vars=True)
+    names = dict.fromkeys(_first_names(state).values())
     files = {
-        MODEL_NAME: collect((n, state[n]) for n in dict.fromkeys(_first_names(state).values())),
-        OPTIMIZER_NAME: collect(learner.optimizers.state()),
+        MODEL_NAME: collect(MODEL_NAME, ((name, state[name]) for name in names)),
+        OPTIMIZER_NAME: collect(OPTIMIZER_NAME, learner.optimizers.state()),
     }
     if learner.carries_state:
         mine = [tensor.cpu() for tensor in learner.carry.tensors]
@@ -82,11 +94,17 @@ def gather_tensors(learner: Learner) -> Files:
 
 
 def write_checkpoint(
-    path: Path, files: Files, tokenizer: Tokenizer | None, manifest: CheckpointManifest
+    path: Path,
+    files: Files,
+    tokenizer: Tokenizer | None,
+    manifest: CheckpointManifest,
+    abandoned: Event,
 ) -> None:
     with staged(path) as aside:
         aside.mkdir()
         for name, tensors in files.items():
+            if abandoned.is_set():
+                raise CancelledError
             try:
                 save_file(tensors, aside / name)
             except SafetensorError as error:

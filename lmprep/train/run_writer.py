@@ -1,7 +1,11 @@
 """All that a trainer writes into its run folder. Only rank 0 calls its methods."""
 
 import secrets
+from collections.abc import Callable
+from copy import deepcopy
+from functools import partial
 from pathlib import Path
+from threading import Event
 from typing import Any
 
 from lmprep.curriculum.accounting.run_folder import (
@@ -54,8 +58,13 @@ class RunWriter:
             shard_receipts=self._receipts,
         ).write(folder)
 
-    def save(self, step: int, tensors: checkpoints.Files, **state: Any) -> None:
-        """`state` has the trainer's fields of the checkpoint's manifest."""
+    def prepare_save(
+        self, step: int, tensors: checkpoints.Files, **state: Any
+    ) -> Callable[[Event], None]:
+        """What writes the checkpoint as of now, however the run and its logs go on meanwhile.
+
+        `state` has the trainer's fields of the checkpoint's manifest.
+        """
         self._check_shards_again()
         path, curriculum = checkpoint_path(self.folder, step), self.curriculum
         manifest = CheckpointManifest(
@@ -65,9 +74,9 @@ class RunWriter:
             logs=self.logs.marks(),
             start_id=self._start_id,
             bos=curriculum.begins_with_bos,
-            **state,
+            **deepcopy(state),
         )
-        checkpoints.write_checkpoint(path, tensors, self._tokenizer, manifest)
+        return partial(checkpoints.write_checkpoint, path, tensors, self._tokenizer, manifest)
 
     def _check_shards_again(self) -> None:
         """No weights are saved that may have learnt from a file that changed under them.

@@ -25,6 +25,7 @@ from lmprep.train.mirror.background import Mirror
 from lmprep.train.monitor.reporting import Reporter
 from lmprep.train.optim.schedules import scale_at, steps_before_decay
 from lmprep.train.run_writer import RunWriter, last_good_step
+from lmprep.train.saving import BackgroundSave
 from lmprep.train.starting import StartingPoint
 
 
@@ -36,7 +37,12 @@ class Session:
     """Every rank holds one and calls the same methods; only rank 0 has a `reporter` or `mirror`."""
 
     def __init__(
-        self, folder: Path, start: StartingPoint, learner: Learner, last_step: int
+        self,
+        folder: Path,
+        start: StartingPoint,
+        learner: Learner,
+        saving: BackgroundSave,
+        last_step: int,
     ) -> None:
         """Load all state and write nothing, so that weights that do not fit leave no trace."""
         self.folder, self.start, self.learner, self.world = folder, start, learner, learner.world
@@ -45,7 +51,8 @@ class Session:
         self.last_step = last_step  # the end of the plan, or `--stop-after`
         self._before_decay = steps_before_decay(start.schedule)  # saved, and kept for good
         self.progress = Progress()
-        self.writer = RunWriter(folder, start)
+        self.writer, self.saving = RunWriter(folder, start), saving
+        self._saved: checkpoints.Files = {}
         self._eval_files = EvalFileScorer(self.curriculum, self.world)
         self.reporter: Reporter | None = None
         self.mirror: Mirror | None = None
@@ -97,6 +104,7 @@ class Session:
         if start.amended:
             self.event("amend", start.step, changes=start.changes)
         self.save()
+        self.finish_saving()
         if self.reporter:
             self.reporter.evaluated(start.step, measured)
             warn_of_weak_scores(measured.tasks)
@@ -118,6 +126,7 @@ class Session:
 
     def end(self, reason: str) -> None:
         """Record why this session ends, and have its last checkpoint cover that line too."""
+        self.finish_saving()
         step = self.progress.step
         if step == self.plan.steps:
             self.event("finish", step)
@@ -218,24 +227,34 @@ class Session:
             self.save(mean if math.isfinite(mean) else None)
 
     def save(self, held_out_loss: float | None = None) -> None:
-        step, guard = self.progress.step, self.guard
-        tensors = checkpoints.gather_tensors(self.learner)
+        """Copy the state. A thread then writes it, prunes, and hands the run to the mirror."""
+        self.finish_saving()
+        step, reach = self.progress.step, self.guard.next_rollback_steps()
+        back = None if reach is None else last_good_step(step + 1, reach)
+        self._saved = checkpoints.gather_tensors(self.learner, self._saved)
 
-        def write() -> None:
-            self.writer.save(
+        def start() -> None:
+            write = self.writer.prepare_save(
                 step,
-                tensors,
+                self._saved,
                 progress=self.progress,
-                guard=guard.state,
+                guard=self.guard.state,
                 optimizer=self.learner.optimizers.name,
                 held_out_loss=held_out_loss,
             )
-            reach = guard.next_rollback_steps()
-            back = None if reach is None else last_good_step(step + 1, reach)
-            checkpoints.prune(self.folder, self.recipe.checkpoint, back, self._before_decay)
 
-        self.world.on_leader(write)
-        self._update_mirror()
+            def write_and_tidy() -> None:
+                write(self.saving.abandoned)
+                checkpoints.prune(self.folder, self.recipe.checkpoint, back, self._before_decay)
+                self._update_mirror()
+
+            self.saving.start(write_and_tidy)
+
+        self.world.on_leader(start)
+
+    def finish_saving(self) -> None:
+        """Before anything else touches the checkpoints. Every rank gets the save's error."""
+        self.world.on_leader(self.saving.wait)
 
     def restore(self, checkpoint: Path, *, moments: bool = True) -> None:
         """Take up the state of a checkpoint whose hashes hold."""
@@ -260,6 +279,7 @@ class Session:
 
     def roll_back(self, step: int, verdict: Rollback) -> None:
         """Go back to good weights; the steps up to `step` are then met again and passed over."""
+        self.finish_saving()
         guard, most = self.guard, self.guard.settings.max_rollbacks
         if len(guard.rollbacks) >= most:
             self.event("give_up", step, reason=verdict.reason)

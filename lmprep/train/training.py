@@ -32,6 +32,7 @@ from lmprep.train.mirror.background import mirroring
 from lmprep.train.mirror.restoring import restore_if_lost
 from lmprep.train.monitor.reporting import open_reporter
 from lmprep.train.result import TrainResult, read_result
+from lmprep.train.saving import BackgroundSave
 from lmprep.train.session import Session
 from lmprep.train.starting import (
     StartingPoint,
@@ -135,8 +136,10 @@ def _run_session(
     out, curriculum = request.out, start.curriculum
     with catching_signals() as stop, ExitStack() as stack:
         mirror = stack.enter_context(mirroring(_mirror_of(start, track), out, world))
-        learner = build_learner(start, world, stop.is_made)
-        session = Session(out, start, learner, last_step)
+        saving = stack.enter_context(BackgroundSave())
+        # A failed save stops all ranks as a signal does. They then wait for it, and get its error.
+        learner = build_learner(start, world, lambda: stop.is_made() or saving.has_failed())
+        session = Session(out, start, learner, saving, last_step)
         session.mirror = mirror
         stack.callback(session.close)
         if world.leads:

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import threading
 import zlib
 from collections import Counter
 
@@ -30,6 +31,12 @@ def plant(monkeypatch, recipe, faults):
     monkeypatch.setenv(FAULTS, json.dumps({unique[step]: fault for step, fault in faults.items()}))
 
 
+def await_saves():
+    for thread in threading.enumerate():
+        if thread.name.startswith("lmprep-save"):
+            thread.join()
+
+
 class Model(nn.Module):
     def __init__(self, vocab_size, dropout):
         super().__init__()
@@ -48,6 +55,7 @@ class Model(nn.Module):
         planted = json.loads(os.environ.get(FAULTS, "{}")) if self.training else {}
         for fault in filter(None, (planted.get(_key(row)) for row in input_ids)):
             if fault.startswith("SIG"):
+                await_saves()  # so that it is known which checkpoint is the last
                 os.kill(os.getpid(), signal.Signals[fault])
             else:
                 logits = logits * {"nan": torch.nan, "spike": -1000.0}[fault]

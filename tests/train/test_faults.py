@@ -149,7 +149,8 @@ training.train_model(*sys.argv[1:])
 def test_kill_9_during_a_save(recipe, clean, tmp_path):
     killed = run_python("-c", KILL_DURING_SAVE, recipe, tmp_path / "run", fails=True)
     run = StoredRun(tmp_path / "run")
-    assert (killed.returncode, run.step, len(run.metrics())) == (-signal.SIGKILL, 4, 8)
+    assert (killed.returncode, run.step) == (-signal.SIGKILL, 4)
+    assert 8 <= len(run.metrics()) <= 12  # the next save waits for this one
     audit(run.folder)
     for log in ("metrics.jsonl", "events.jsonl"):
         with (run.folder / log).open("a") as file:

@@ -233,6 +233,7 @@ def test_a_slow_copy_holds_up_no_step_and_outlives_pruning(recipe, place, tmp_pa
         save(session, *args)
         assert begun.wait(60)
         if session.progress.step == 12:
+            session.finish_saving()
             last_save.set()
 
     monkeypatch.setattr(FolderStore, "apply", slow_apply)

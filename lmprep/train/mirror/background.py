@@ -45,7 +45,7 @@ class Mirror:
     # ---- For the trainer
 
     def update(self) -> None:
-        """Have the run copied as it is now. Call it while nothing writes to the folder."""
+        """Have the run copied as it is now. Meanwhile the folder's logs may grow, no more."""
         snapshot = next(self._names)
         try:
             take_snapshot(self._run, snapshot)
