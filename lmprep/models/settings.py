@@ -113,6 +113,10 @@ class ModelSettings(Record):
     def width_for_rates(self) -> int:
         return int(self.model_dump()["width"])
 
+    def attention_flops(self, seq_len: int) -> int:
+        """What a token costs, forward and back, in products with other tokens; 0 if not counted."""
+        return 0
+
     def scaled_rate(self, at_base_width: float, power: float) -> float:
         narrowing = BASE_WIDTH / max(self.width_for_rates, BASE_WIDTH)
         return float(f"{at_base_width * narrowing**power:.2g}")

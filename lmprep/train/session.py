@@ -58,7 +58,7 @@ class Session:
         self.mirror: Mirror | None = None
         self.signalled = False
         self._batches: Iterator[Batch] | None = None
-        self._began = self._step_seconds = 0.0
+        self._began = self._step_seconds = self._waited = 0.0
         fp16 = learner.parallel.precision == "fp16"
         self.guard = Guard(self.recipe.guard, vocab_size=self.plan.vocab_size, scales_loss=fp16)
         if start.kind == "resume":
@@ -146,6 +146,7 @@ class Session:
             stream = BatchStream(self.curriculum, world.rank, world.size, self.progress.step)
             self._batches = iter(stream)
         batch = next(self._batches)
+        self._waited = time.perf_counter() - self._began
         if (segment := self.plan.segment_at(batch.step)).first_step == batch.step:
             self.guard.expect_new_losses()
             if self.reporter:
@@ -187,6 +188,7 @@ class Session:
                 verdict,
                 lr=self.recipe.optimizer.lr * self.lr_scale(step),
                 seconds=self._step_seconds,
+                waited=self._waited,
                 measured=measured,
                 log=due or any(measured),
             )

@@ -31,6 +31,7 @@ from lmprep.train.learner_setup import build_learner, describe
 from lmprep.train.mirror.background import mirroring
 from lmprep.train.mirror.restoring import restore_if_lost
 from lmprep.train.monitor.reporting import open_reporter
+from lmprep.train.monitor.utilisation import Arithmetic
 from lmprep.train.result import TrainResult, read_result
 from lmprep.train.saving import BackgroundSave
 from lmprep.train.session import Session
@@ -144,7 +145,8 @@ def _run_session(
         stack.callback(session.close)
         if world.leads:
             describe(learner, curriculum)
-            reporter = open_reporter(session.writer.logs, curriculum, track)
+            arithmetic = Arithmetic.of(learner, curriculum.recipe.data.seq_len)
+            reporter = open_reporter(session.writer.logs, curriculum, arithmetic, track)
             session.reporter = stack.enter_context(reporter)
         if start.kind == "resume":
             session.resume()

@@ -85,6 +85,10 @@ class GptSettings(ModelSettings):
     def stops_at_documents(self) -> bool:
         return True
 
+    def attention_flops(self, seq_len: int) -> int:
+        """Of the whole square, though the mask hides half: published utilisations count so."""
+        return 12 * self.layers * self.width * seq_len
+
     def training_defaults(
         self, optimizer_name: str | None, *, steps: int, batch_tokens: int
     ) -> RecipeTables:

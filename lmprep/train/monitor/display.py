@@ -17,6 +17,7 @@ from lmprep.units import format_count, format_duration
 
 SHOWN_SOURCES = 8
 SHOWN_STATS = 2
+SHOWN_DATA_WAIT = 0.05  # from this share of the time on
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,18 @@ class Status:
     stats: dict[str, float]
     epochs: dict[str, float]
     held_out: HeldOutScores
+    utilisation: float | None = None
+    data_wait: float = 0.0
 
     def figures(self) -> str:
         rate = format_count(self.tokens_per_second)
         return f"loss {self.loss:.4f}  lr {self.lr:.3g}  {rate} tokens/s"
+
+    def efficiency(self) -> str:
+        parts = [] if self.utilisation is None else [f"utilisation {self.utilisation:.0%}"]
+        if self.data_wait >= SHOWN_DATA_WAIT:
+            parts.append(f"waiting for data {self.data_wait:.0%}")
+        return "  ".join(parts)
 
     def model_figures(self) -> str:
         shown = list(self.stats.items())[:SHOWN_STATS]
@@ -53,6 +62,7 @@ def _plain_line(status: Status) -> str:
         f"step {status.step:,}/{status.total_steps:,}",
         status.figures(),
         f"ETA {format_duration(status.seconds_left)}",
+        status.efficiency(),
         status.model_figures(),
         f"epochs: {epochs}",
     ]
@@ -84,7 +94,7 @@ def _panel(status: Status) -> Group:
     return Group(
         top,
         text(f"{status.figures()}  {format_count(status.tokens)} tokens"),
-        *([text(status.model_figures())] if status.stats else []),
+        *map(text, filter(None, (status.efficiency(), status.model_figures()))),
         sources,
         *([text(f"and {hidden} less used", "dim")] if hidden > 0 else []),
     )

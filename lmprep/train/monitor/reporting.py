@@ -23,6 +23,7 @@ from lmprep.train.learner import Outcome
 from lmprep.train.monitor.display import SHOWN_SOURCES, Status, open_display
 from lmprep.train.monitor.logs import RunLogs
 from lmprep.train.monitor.trackers import Tracker
+from lmprep.train.monitor.utilisation import Arithmetic
 
 REFRESH_SECONDS = 0.5
 
@@ -33,14 +34,16 @@ class StepSums:
 
     steps: int = 0
     seconds: float = 0.0
+    waited: float = 0.0  # of those seconds, for batches
     tokens: int = 0
     targets: int = 0
     loss_sum: float = 0.0
     stats: dict[str, tuple[float, float]] = field(default_factory=dict)
 
-    def add(self, outcome: Outcome, applied: bool, seconds: float) -> None:
+    def add(self, outcome: Outcome, applied: bool, seconds: float, waited: float) -> None:
         self.steps += 1
         self.seconds += seconds
+        self.waited += waited
         if applied:
             self.tokens += outcome.tokens
             self.targets += outcome.targets
@@ -86,8 +89,9 @@ class Reporter:
         curriculum: Curriculum,
         trackers: list[Tracker],
         show: Callable[[Status], None],
+        arithmetic: Arithmetic,
     ) -> None:
-        self.logs, self.plan = logs, curriculum.plan
+        self.logs, self.plan, self.arithmetic = logs, curriculum.plan, arithmetic
         self.trackers, self.show, self.live = trackers, show, sys.stderr.isatty()
         self.warnings = _epoch_warnings(curriculum)
         self.held_out: HeldOutScores = {}
@@ -117,11 +121,12 @@ class Reporter:
         *,
         lr: float,
         seconds: float,
+        waited: float,
         measured: Measured,
         log: bool,
     ) -> None:
         for tally in (self.session, self.logged, self.shown):
-            tally.add(outcome, isinstance(verdict, Apply), seconds)
+            tally.add(outcome, isinstance(verdict, Apply), seconds, waited)
         self._first_step_ended = self._first_step_ended or time.perf_counter()
         for warning in self.warnings.pop(progress.step, ()):
             warn(warning)
@@ -144,6 +149,7 @@ class Reporter:
         self, progress: Progress, outcome: Outcome, verdict: Apply | Skip, lr: float
     ) -> dict[str, Any]:
         tally, applied = self.logged, isinstance(verdict, Apply)
+        speed = tally.tokens / tally.seconds
         cursors, earlier = (self.plan.cursors_at(progress.step - n) for n in (0, tally.steps))
         return {
             "step": progress.step,
@@ -155,7 +161,10 @@ class Reporter:
             "mean_loss": tally.loss(),
             "grad_norm": outcome.norm,
             "max_norm": verdict.max_norm if isinstance(verdict, Apply) else None,
-            "tokens_per_second": round(tally.tokens / tally.seconds, 1),
+            "tokens_per_second": round(speed, 1),
+            "flops_per_second": round(speed * self.arithmetic.token_flops),
+            "utilisation": self.arithmetic.utilisation(speed),
+            "data_wait": round(tally.waited / tally.seconds, 4),
             "epochs": self._epochs(cursors),
             "draws": {name: draws - earlier[name] for name, draws in cursors.items()},
             **({"skipped": verdict.reason} if isinstance(verdict, Skip) else {}),
@@ -179,6 +188,8 @@ class Reporter:
             stats=self.shown.ratios(),
             epochs=self._epochs(self.plan.cursors_at(progress.step)),
             held_out=self.held_out,
+            utilisation=self.arithmetic.utilisation(self.shown.tokens / self.shown.seconds),
+            data_wait=self.shown.waited / self.shown.seconds,
         )
 
     def _track(self, record: dict[str, Any]) -> None:
@@ -199,10 +210,12 @@ class Reporter:
 
 
 @contextmanager
-def open_reporter(logs: RunLogs, curriculum: Curriculum, track: bool) -> Iterator[Reporter]:
+def open_reporter(
+    logs: RunLogs, curriculum: Curriculum, arithmetic: Arithmetic, track: bool
+) -> Iterator[Reporter]:
     recipe, folder = curriculum.recipe, logs.folder
     with ExitStack() as stack:
         names = dict.fromkeys(recipe.log.trackers if track else [])
         config = shared_settings(recipe)
         trackers = [stack.enter_context(closing(Tracker(name, folder, config))) for name in names]
-        yield Reporter(logs, curriculum, trackers, stack.enter_context(open_display()))
+        yield Reporter(logs, curriculum, trackers, stack.enter_context(open_display()), arithmetic)
