@@ -112,6 +112,7 @@ class BatchStream(IterableDataset[Batch]):
         self.steps = curriculum.plan.steps  # of the whole run
         self.vocab_size = curriculum.vocab_size
         self.log: RankLog | None = None  # if it keeps a record
+        self.pins_memory = True  # where there is a GPU
 
     def __len__(self) -> int:
         return self.steps - self.start_step
@@ -125,7 +126,7 @@ class BatchStream(IterableDataset[Batch]):
         if worker := get_worker_info():
             steps = steps[worker.id :: worker.num_workers]
         # A forked worker must not touch CUDA; its DataLoader pins instead.
-        pinned = worker is None and torch.cuda.is_available()
+        pinned = self.pins_memory and worker is None and torch.cuda.is_available()
         if self.log and worker:
             raise LmprepError(
                 "a DataLoader's workers take batches before the loop does, which a record cannot "

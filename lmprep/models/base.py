@@ -50,6 +50,9 @@ class LanguageModel(nn.Module):
     settings: ModelSettings
     z_loss: float = 0.0  # weight of the squared log-partition in `extra_sum`; the trainer sets it
     compile_loss: bool = False  # likewise, when it compiles the blocks
+    # Whether a row without targets changes nothing, and each block is one graph of fixed shapes.
+    compiles_statically: bool = False
+    takes_half_weights: bool = False  # whether FSDP2 may give the blocks theirs in half precision
     may_skip_parameters: bool = False  # whether a step can leave some without a gradient
     reads_branches: bool = False  # whether `forward` takes `branches`
 

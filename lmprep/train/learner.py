@@ -1,10 +1,12 @@
 """Learns from a batch: accumulation, the sums over ranks, clipping and the update."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 import torch
+import torch.nn.functional as F
 import xxhash
 from torch import Tensor
 
@@ -74,11 +76,32 @@ class Learner:
         self.carries_state = packing.CONTINUES and bool(self.model.initial_state(1, device))
         self.carry = Carry()
         # A compiled model would be compiled again for each length.
-        self._trims_padding = packing.PADS and not recipe.train.compile
+        self._trims_padding = packing.PADS and not parallel.compiled
+        self._pads_rows = parallel.compiled and self.model.compiles_statically
         self.stop_requested = stop_requested
         self._parameters = list(self.model.parameters())
         self._gradients: list[Tensor] = []
         self._to_mean = 1.0  # turns the stored gradients into those of the mean loss
+
+    def rows_at_once(self, batch_size: int) -> int:
+        share = math.ceil(batch_size / self.world.size)
+        rows = min(self.micro_batch_size or share, share)
+        return math.ceil(share / math.ceil(share / rows)) if self._pads_rows else rows
+
+    @contextmanager
+    def rehearsing(self, like: Batch) -> Iterator[Callable[[int], object]]:
+        """Yields what takes a gradient on so many blank rows. The model is left as it was."""
+
+        def rehearse(rows: int) -> None:
+            blank = like.input_ids.new_zeros(rows, like.input_ids.shape[1]).to(self.world.device)
+            self._learn(blank, blank, None if like.position_ids is None else blank, [], 0.0, True)
+
+        buffers = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
+        with self.parallel.uncompiled():
+            yield rehearse
+        self._drop_gradients()
+        for name, before in buffers.items():
+            self.model.get_buffer(name).detach().copy_(before)
 
     def backward(self, batch: Batch, batch_size: int, loss_scale: float) -> Outcome:
         """Take the gradient of a step of `batch_size` rows, of which `batch` is this rank's."""
@@ -132,7 +155,11 @@ class Learner:
         fresh = self.model.initial_state(rows, device) if self.carries_state and rows else []
         state = self.carry.for_batch(batch, fresh) if fresh else []
         most_rows = -(-batch_size // self.world.size)
-        starts = range(0, most_rows, self.micro_batch_size or most_rows)
+        starts = range(0, most_rows, self.rows_at_once(batch_size))
+        if self._pads_rows and (missing := len(starts) * starts.step - rows):
+            below, rows = (0, 0, 0, missing), rows + missing
+            inputs, targets = F.pad(inputs, below), F.pad(targets, below, value=IGNORE)
+            positions = None if positions is None else F.pad(positions, below)
         sums, carried = [], []
         for start in starts:
             seed_torch(device, self.seed, batch.step, batch.first_row + start)

@@ -87,6 +87,7 @@ def describe(learner: Learner, curriculum: Curriculum) -> None:
     note(
         f"{recipe.model.family}, {parameter_count(learner.model):,} parameters; "
         f"{learner.optimizers.name}; {learner.parallel.precision} on {ranks}"
+        + (", compiled" if learner.parallel.compiled else "")
     )
     rows, length = recipe.train.batch_size, recipe.data.seq_len
     note(f"{curriculum.plan.steps:,} steps of {rows:,} x {length:,} tokens")

@@ -144,6 +144,7 @@ class Session:
         if self._batches is None:
             world = self.world
             stream = BatchStream(self.curriculum, world.rank, world.size, self.progress.step)
+            stream.pins_memory = world.device.type == "cuda"
             self._batches = iter(stream)
         batch = next(self._batches)
         self._waited = time.perf_counter() - self._began
@@ -205,8 +206,7 @@ class Session:
         train, settings, world = self.recipe.train, self.recipe.eval, self.world
         if not (settings.windows or settings.tasks):
             return Measured()
-        share = -(-train.batch_size // world.size)
-        model, rows = self.learner.model, min(train.micro_batch_size or share, share)
+        model, rows = self.learner.model, self.learner.rows_at_once(train.batch_size)
         seed_torch(world.device, self.recipe.seed, "evaluation")
         with self.learner.parallel.evaluating():
             held_out = evaluate_model(

@@ -1,6 +1,7 @@
 """`lmprep train` as a function: it finds the starting point, opens a session, and runs the loop."""
 
 import io
+import os
 import tempfile
 from contextlib import ExitStack, nullcontext, redirect_stderr
 from dataclasses import replace
@@ -26,8 +27,10 @@ from lmprep.progress import note
 from lmprep.storage.files import LOCK_NAME, StrPath, locked
 from lmprep.train import loop
 from lmprep.train.devices.memory import memory_advice
+from lmprep.train.devices.parallel import compiler_advice, using_tf32
 from lmprep.train.devices.world import World, join_world
 from lmprep.train.learner_setup import build_learner, describe
+from lmprep.train.micro_batch import fit_micro_batch
 from lmprep.train.mirror.background import mirroring
 from lmprep.train.mirror.restoring import restore_if_lost
 from lmprep.train.monitor.reporting import open_reporter
@@ -118,7 +121,7 @@ def _continue(
     step, signal_name, steps = start.step, None, curriculum.plan.steps
     last_step = steps if stop_after is None else min(stop_after, steps)
     if step < last_step or world.on_leader(lambda: _has_news(out, start)):
-        with memory_advice(curriculum.recipe, world.size):
+        with memory_advice(curriculum.recipe, world.size), compiler_advice():
             step, signal_name = _run_session(request, start, world, last_step, track)
     else:
         with mirroring(_mirror_of(start, track), out, world):  # its last copy may have failed
@@ -148,6 +151,11 @@ def _run_session(
             arithmetic = Arithmetic.of(learner, curriculum.recipe.data.seq_len)
             reporter = open_reporter(session.writer.logs, curriculum, arithmetic, track)
             session.reporter = stack.enter_context(reporter)
+        if world.device.type == "cuda":
+            if learner.parallel.precision != "fp32":
+                stack.enter_context(using_tf32())
+            if learner.micro_batch_size is None:
+                fit_micro_batch(learner, curriculum)
         if start.kind == "resume":
             session.resume()
         else:
@@ -207,6 +215,8 @@ def _lock_unchanged(request: TrainRequest, start: StartingPoint, stack: ExitStac
 
 def _scratch_folder(out: StrPath | None, world: World, stack: ExitStack) -> Path:
     """Beside `out` if there is one: that file system is the one to try, and all ranks see it."""
+    if out is None and int(os.environ.get("LOCAL_WORLD_SIZE", world.size)) < world.size:
+        raise LmprepError("on several nodes --dry-run needs -o RUN, on a disk that they all see")
     parents = Path(out).resolve().parents if out else []
     beside = next((parent for parent in parents if parent.is_dir()), None)
 

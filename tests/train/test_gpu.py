@@ -10,14 +10,16 @@ from tests.train.helpers import losses, train, train_on_ranks, write_recipe
 
 pytestmark = pytest.mark.gpu
 
+PLAIN = {"precision": "fp32", "compile": False}
+
 
 @pytest.mark.parametrize(
     ("overrides", "tolerance"),
     [
-        (["train.precision=fp32"], 0.01),
-        (["train.precision=auto", "train.micro_batch_size=4"], 0.1),
-        (["train.precision=fp16"], 0.5),  # a step or two may go on finding the loss scale
-        (["train.compile=true", "train.activation_checkpointing=true"], 0.1),
+        ([], 0.1),
+        (["train.precision=fp32", "train.compile=false"], 0.01),
+        (["train.precision=fp16", "train.compile=false"], 0.5),  # finding the scale skips steps
+        (["train.activation_checkpointing=true", "train.micro_batch_size=4"], 0.1),
     ],
 )
 def test_precisions_and_compilation(tmp_path, overrides, tolerance):
@@ -34,7 +36,7 @@ def test_precisions_and_compilation(tmp_path, overrides, tolerance):
 def test_a_run_moves_from_the_cpu_to_a_gpu_and_back(tmp_path, name):
     if name == "adam8bit":
         pytest.importorskip("bitsandbytes")
-    recipe = write_recipe(tmp_path, optimizer={"name": name}, train={"precision": "fp32"})
+    recipe = write_recipe(tmp_path, optimizer={"name": name}, train=PLAIN)
     for device, step in (("cpu", 3), ("cuda", 9), ("cpu", None)):
         run = train(recipe, tmp_path / "moved", f"train.device={device}", stop_after=step)
     assert losses(run) == pytest.approx(losses(train(recipe, tmp_path / "cpu")), abs=0.02)
@@ -44,12 +46,19 @@ def test_a_run_moves_from_the_cpu_to_a_gpu_and_back(tmp_path, name):
 def test_two_gpus(tmp_path, mode):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two CUDA devices")
-    recipe = write_recipe(tmp_path, train={"precision": "fp32", "batch_size": 5})
+    recipe = write_recipe(tmp_path, train=PLAIN | {"batch_size": 5})
     overrides = ["train.device=cuda", f"train.parallel={mode}"]
     job = {"recipe": recipe, "out": tmp_path / "gpus", "overrides": overrides}
     train_on_ranks(2, [job | {"stop_after": 5}, job])
     expected = losses(train(recipe, tmp_path / "cpu"))
     assert losses(StoredRun(tmp_path / "gpus")) == pytest.approx(expected, abs=0.01)
+
+
+def test_block_sparse_attention_learns_as_the_dense_mask_does(tmp_path):
+    model = {"width": 64, "layers": 2, "heads": 2, "kv_heads": 1, "restart_at_documents": True}
+    recipe = write_recipe(tmp_path, model=model, data={"seq_len": 256}, train={"steps": 6})
+    run = train(recipe, tmp_path / "gpu", "train.device=cuda")
+    assert losses(run) == pytest.approx(losses(train(recipe, tmp_path / "cpu")), abs=0.1)
 
 
 def test_out_of_gpu_memory(tmp_path, monkeypatch):

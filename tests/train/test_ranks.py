@@ -65,7 +65,8 @@ def on_two_ranks(tmp_path_factory):
         job = {"recipe": root / "muon/recipe.toml", "overrides": [f"train.parallel={mode}"]}
         jobs.append(job | {"out": root / f"{mode}-unbroken"})
         jobs += [job | {"out": root / f"{mode}-resumed", "stop_after": step} for step in (5, None)]
-    train_on_ranks(2, [*jobs, job | {"dry_run": True}])
+    half = {"overrides": ["train.parallel=fsdp", "train.precision=bf16"], "out": root / "half"}
+    train_on_ranks(2, [*jobs, job | half, job | {"dry_run": True}])
     return root
 
 
@@ -90,6 +91,12 @@ def test_resumed_equals_unbroken_on_two_ranks(on_two_ranks, mode):
     torch.testing.assert_close(tensors(unbroken), tensors(one), atol=1e-3, rtol=0)
     for source, scores in one.evaluations()[12].items():
         assert unbroken.evaluations()[12][source] == pytest.approx(scores, rel=1e-4)
+
+
+def test_fsdp_in_half_precision_learns_alike_and_stores_fp32(on_two_ranks):
+    half, one = StoredRun(on_two_ranks / "half"), StoredRun(on_two_ranks / "muon/one")
+    assert losses(half) == pytest.approx(losses(one), abs=0.05)
+    assert {weights.dtype for weights in tensors(half).values()} == {torch.float32}
 
 
 def test_from_one_to_two_to_three_ranks_with_kill_9_between(tmp_path, monkeypatch):

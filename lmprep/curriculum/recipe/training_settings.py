@@ -1,5 +1,6 @@
 """The recipe's tables that say how to train, and the combinations that are refused."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
@@ -25,6 +26,7 @@ Count = Annotated[
 ]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 OptimizerName = Literal["muon", "adamw", "adafactor", "adam8bit", "layerwise_sgd", "auto"]
+CompileChoice = bool | Literal["auto"]
 
 
 class _TrainingTable(Record):
@@ -35,7 +37,7 @@ class _TrainingTable(Record):
     def _no_stray_boolean(cls, value: Any, info: ValidationInfo) -> Any:
         """pydantic would read `true` as the number 1."""
         wanted = cls.model_fields[str(info.field_name)].annotation
-        if isinstance(value, bool) and wanted is not bool:
+        if isinstance(value, bool) and wanted not in (bool, CompileChoice):
             raise ValueError("takes a value, not true or false")
         return value
 
@@ -52,7 +54,8 @@ class TrainSettings(_TrainingTable):
     micro_batch_size: int | None = Field(
         None,
         ge=1,
-        description="Sequences at once on a device; never changes the data. Unset: its share.",
+        description="Sequences at once on a device; never changes the data. "
+        "Unset: on a GPU as many as fit, on a CPU all.",
     )
     device: Literal["auto", "cpu", "cuda"] = Field(
         "auto", description="`auto` is CUDA if present, else the CPU. A resume does not inherit it."
@@ -62,7 +65,9 @@ class TrainSettings(_TrainingTable):
         description="Type of the forward pass; weights stay fp32. `auto` is fp32 on a CPU, "
         "bf16 on a GPU that has it, else fp16 with loss scaling.",
     )
-    compile: bool = Field(False, description="Use `torch.compile`.")
+    compile: CompileChoice = Field(
+        "auto", description="Use `torch.compile`. `auto` does for `gpt` on a GPU."
+    )
     compile_mode: Literal["default", "reduce-overhead", "max-autotune-no-cudagraphs"] = Field(
         "default", description="The `mode` of `torch.compile`."
     )
@@ -72,6 +77,14 @@ class TrainSettings(_TrainingTable):
     activation_checkpointing: bool = Field(
         False, description="Recompute each block in the backward pass, to save memory."
     )
+
+    @field_validator("compile", mode="wrap")
+    @classmethod
+    def _one_message(cls, value: Any, validate: Callable[[Any], Any]) -> Any:
+        try:
+            return validate(value)
+        except ValueError:
+            raise ValueError('takes true, false or "auto"') from None
 
 
 class OptimizerSettings(_TrainingTable):

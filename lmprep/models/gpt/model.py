@@ -3,12 +3,14 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from lmprep.errors import LmprepError
 from lmprep.models.base import LanguageModel, ModelInput, ModelOutput, Role
 from lmprep.models.gpt.settings import NORM_EPS, GptSettings
 from lmprep.models.shared.branches import branch_mask, branch_positions
 from lmprep.models.shared.decoding import Context, Memory, extended, remember
+from lmprep.models.shared.document_blocks import document_blocks, suits_blocks
 from lmprep.models.shared.layers import (
     RMSNorm,
     Rope,
@@ -18,6 +20,8 @@ from lmprep.models.shared.layers import (
     split_heads,
 )
 from lmprep.models.shared.loss import head_loss
+
+Mask = Tensor | BlockMask | None
 
 
 class Attention(nn.Module):
@@ -33,7 +37,7 @@ class Attention(nn.Module):
         self.k_norm = RMSNorm(settings.head_size, NORM_EPS)
         nn.init.zeros_(self.o_proj.weight)
 
-    def forward(self, x: Tensor, rope: Rope, mask: Tensor | None, memory: Memory | None) -> Tensor:
+    def forward(self, x: Tensor, rope: Rope, mask: Mask, memory: Memory | None) -> Tensor:
         # Heads move ahead of positions only at the end, so that each step reads memory in order.
         q = self.q_norm(self.q_proj(x).unflatten(-1, (self.heads, -1)))
         k = self.k_norm(self.k_proj(x).unflatten(-1, (self.kv_heads, -1)))
@@ -41,9 +45,14 @@ class Attention(nn.Module):
         v = split_heads(self.v_proj(x), self.kv_heads)
         if memory is not None:
             k, v = remember(memory, k, v)
-        mixed = F.scaled_dot_product_attention(
-            q, k, v, mask, is_causal=mask is None, enable_gqa=self.kv_heads < self.heads
-        )
+        grouped = self.kv_heads < self.heads
+        if isinstance(mask, BlockMask):
+            q, k = q.to(v.dtype), k.to(v.dtype)
+            mixed = flex_attention(q, k, v, block_mask=mask, enable_gqa=grouped)
+        else:
+            mixed = F.scaled_dot_product_attention(
+                q, k, v, mask, is_causal=mask is None, enable_gqa=grouped
+            )
         return self.o_proj(merge_heads(mixed))
 
 
@@ -67,7 +76,7 @@ class GptBlock(nn.Module):
         self.post_attention_layernorm = RMSNorm(settings.width, NORM_EPS)
         self.mlp = FeedForward(settings)
 
-    def forward(self, x: Tensor, rope: Rope, mask: Tensor | None, memory: Memory | None) -> Tensor:
+    def forward(self, x: Tensor, rope: Rope, mask: Mask, memory: Memory | None) -> Tensor:
         """When decoding, `memory` holds earlier keys and values and is given the new ones."""
         x = x + self.self_attn(self.input_layernorm(x), rope, mask, memory)
         return x + self.mlp(self.post_attention_layernorm(x))
@@ -87,7 +96,7 @@ class Gpt(LanguageModel):
     """Parameters are named as in `Qwen3ForCausalLM`, less its `model.` prefix."""
 
     settings: GptSettings
-    reads_branches = True
+    reads_branches = compiles_statically = takes_half_weights = True
 
     def __init__(
         self, settings: GptSettings, vocab_size: int, seq_len: int, restart_after: int | None
@@ -109,6 +118,13 @@ class Gpt(LanguageModel):
         # RoPE sees only distances, so hiding earlier documents restarts the positions too.
         ends = (input_ids == self.restart_after).long()
         return ends.cumsum(1) - ends
+
+    def _mask(self, places: Tensor, start: int, documents: Tensor | None) -> Mask:
+        """Blocks save time and memory only where they are compiled."""
+        in_a_step = self.compile_loss and not start
+        if in_a_step and documents is not None and suits_blocks(documents, self.settings.head_size):
+            return document_blocks(documents)
+        return _attention_mask(places, start, documents)
 
     def _branched(self, input_ids: Tensor, branches: Tensor) -> tuple[Tensor | None, Tensor]:
         """The mask and the positions. Only a document's end that a token sees hides anything."""
@@ -132,7 +148,7 @@ class Gpt(LanguageModel):
         x = self.embed_tokens(input_ids[:, start:])
         places = torch.arange(input_ids.shape[1], device=x.device)
         if branches is None:
-            mask = _attention_mask(places, start, self._documents(input_ids, position_ids))
+            mask = self._mask(places, start, self._documents(input_ids, position_ids))
         else:
             mask, position_ids = self._branched(input_ids, branches)
         positions = (places if position_ids is None else position_ids)[..., start:, None]

@@ -1,5 +1,6 @@
 """Cross-entropy and z-loss, as sums over the real targets, and the loss of each token."""
 
+import math
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -15,6 +16,7 @@ from lmprep.models.shared.layers import at_least_fp32
 CPU_CHUNK_LOGITS = 1 << 21
 GPU_CHUNK_LOGITS = 1 << 29
 MAX_CHUNK_ROWS = 8192  # a sum over more rows could overflow fp16, whatever the loss scale
+ALIGNED_IDS = 64  # a GPU's fastest products need a multiple of this
 
 
 def logits_loss(logits: Tensor, target_ids: Tensor, z_loss: float) -> ModelOutput:
@@ -51,11 +53,19 @@ def head_loss(
         with torch.autocast(device, enabled=False):
             return _measured(hidden.to(dtype), head_weight.to(dtype), target_ids, z_loss)
     score = partial(_compiled_score() if compiled else _score, z_loss=z_loss)
+    states, targets, rows = hidden.flatten(0, -2), target_ids.flatten(), _chunk_rows(head_weight)
+    if compiled:  # chunks of one length share one graph
+        rows = math.ceil(len(targets) / math.ceil(len(targets) / rows))
+        if blank := -len(targets) % rows:
+            states = F.pad(states, (0, 0, 0, blank))
+            targets = F.pad(targets, (0, blank), value=IGNORE)
+    spare_ids = -len(head_weight) % ALIGNED_IDS if compiled or hidden.is_cuda else 0
     with torch.autocast(device, enabled=False):
         loss_sum, z_sum, losses = _HeadLoss.apply(
-            hidden.flatten(0, -2), head_weight, target_ids.flatten(), score, dtype
+            states, head_weight, targets, score, dtype, rows, spare_ids
         )
-    return ModelOutput(loss_sum, z_loss * z_sum if z_loss else 0.0, losses.view_as(target_ids))
+    losses = losses[: target_ids.numel()].view_as(target_ids)
+    return ModelOutput(loss_sum, z_loss * z_sum if z_loss else 0.0, losses)
 
 
 def _chunk_rows(weight: Tensor) -> int:
@@ -112,20 +122,25 @@ class _HeadLoss(torch.autograd.Function):
         targets: Tensor,
         score: Callable[[Tensor, Tensor], tuple[Tensor, Tensor, Tensor]],
         dtype: torch.dtype,
+        rows: int,
+        spare_ids: int,
     ) -> tuple[Tensor, Tensor, Tensor]:
+        """The products have `spare_ids` more ids than the model, which get no probability."""
+        ids, hidden, weight = len(weight), hidden.to(dtype), weight.to(dtype)
+        if spare_ids:
+            weight = F.pad(weight, (0, 0, 0, spare_ids))
         exact = at_least_fp32(dtype)
         loss_sum, z_sum = (hidden.new_zeros((), dtype=exact) for _ in range(2))
         losses = hidden.new_empty(len(hidden), dtype=exact)
         hidden_grad = torch.empty_like(hidden, dtype=exact)
         weight_grad = torch.zeros_like(weight, dtype=exact)
-        ctx.save_for_backward(hidden_grad, weight_grad)
-        hidden, weight = hidden.to(dtype), weight.to(dtype)
-        rows = _chunk_rows(weight)
+        ctx.save_for_backward(hidden_grad, weight_grad[:ids])
         room = hidden.new_empty(min(rows, len(hidden)), len(weight))
         for start in range(0, len(hidden), rows):
             chunk = slice(start, start + rows)
             states = hidden[chunk]
             logits = torch.mm(states, weight.T, out=room[: len(states)])
+            logits[:, ids:] = -math.inf
             loss, z, gradient = score(logits, targets[chunk])
             losses[chunk] = loss
             loss_sum += loss.sum()
@@ -141,4 +156,4 @@ class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scale: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         hidden_grad, weight_grad = ctx.saved_tensors
-        return hidden_grad * scale, weight_grad * scale, None, None, None
+        return hidden_grad * scale, weight_grad * scale, None, None, None, None, None

@@ -9,12 +9,14 @@ from lmprep.curriculum.recipe.settings import Recipe
 from lmprep.errors import LmprepError
 
 
-def _advice(recipe: Recipe, ranks: int) -> list[str]:
+def _advice(recipe: Recipe, ranks: int, on_cpu: bool) -> list[str]:
     train, share = recipe.train, -(-recipe.train.batch_size // ranks)
     rows = min(train.micro_batch_size or share, share)
+    measured = not on_cpu and train.micro_batch_size is None
     options = [
+        (measured and rows > 1, "set train.micro_batch_size to half the rows that seemed to fit"),
         (
-            rows > 1,
+            not measured and rows > 1,
             f"lower train.micro_batch_size from {rows} to {rows // 2} (the data stays the same)",
         ),
         (not train.activation_checkpointing, "set train.activation_checkpointing = true"),
@@ -38,4 +40,4 @@ def memory_advice(recipe: Recipe, ranks: int) -> Iterator[None]:
         if not (on_cpu or isinstance(error, torch.OutOfMemoryError)):
             raise
         heading = f"out of {'main' if on_cpu else 'GPU'} memory. Try, in this order:"
-        raise LmprepError("\n  ".join([heading, *_advice(recipe, ranks)])) from error
+        raise LmprepError("\n  ".join([heading, *_advice(recipe, ranks, on_cpu)])) from error

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
@@ -58,6 +58,40 @@ def _recompute(model: LanguageModel) -> None:
         block.forward = partial(checkpoint, block.forward, use_reentrant=False)
 
 
+def _wants_compiling(choice: bool | str, model: LanguageModel, device: torch.device) -> bool:
+    if isinstance(choice, bool):
+        return choice
+    has_triton = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0)
+    return has_triton and model.compiles_statically
+
+
+@contextmanager
+def compiler_advice() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not isinstance(error, torch._dynamo.exc.ShortenTraceback):  # all faults of a backend
+            raise
+        cause = " ".join(str(error).strip().splitlines()[:2])
+        raise LmprepError(
+            f"train.compile: compiling failed ({cause}). It needs a C compiler and Python's "
+            "headers, and on a CPU a C++ compiler; install those, or set train.compile = false"
+        ) from error
+
+
+@contextmanager
+def using_tf32() -> Iterator[None]:
+    """For the products that autocast leaves in fp32. The caller's setting is put back."""
+    if torch.backends.cuda.matmul.fp32_precision == "tf32":
+        yield
+        return
+    torch.set_float32_matmul_precision("high")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
 def _compile(model: LanguageModel, mode: str) -> None:
     """Block by block: they share one compiled graph, so depth adds no compile time."""
     torch._dynamo.config.recompile_limit = 64  # each growth and each batch shape is a new graph
@@ -66,14 +100,20 @@ def _compile(model: LanguageModel, mode: str) -> None:
         unit.forward = torch.compile(unit.forward, mode=mode)
 
 
-def _shard(model: LanguageModel, world: World) -> None:
+def _shard(model: LanguageModel, world: World, precision: str) -> None:
     if scalars := [name for name, parameter in model.named_parameters() if not parameter.ndim]:
         raise LmprepError(
             f'train.parallel: "fsdp" cannot shard the scalar {scalars[0]}; give it the shape (1,)'
         )
     mesh = init_device_mesh(world.device.type, (world.size,))
-    for unit in (*model.repeated_blocks(), model):
-        fully_shard(unit, mesh=mesh)  # moves each unit to the device only as it is sharded
+    policy = MixedPrecisionPolicy()
+    if precision != "fp32" and model.takes_half_weights:
+        # Otherwise autocast's copy of every block's whole weights would stay until the backward
+        # pass. The embedding is left in fp32, and with it the residual stream.
+        policy = MixedPrecisionPolicy(DTYPES[precision], torch.float32, cast_forward_inputs=False)
+    for block in model.repeated_blocks():  # each moves to the device only as it is sharded
+        fully_shard(block, mesh=mesh, mp_policy=policy)
+    fully_shard(model, mesh=mesh)
 
 
 class Parallel:
@@ -83,16 +123,15 @@ class Parallel:
         self.model, self.world = model, world
         self.precision = choose_precision(settings.precision, world.device)
         self.sharded = settings.parallel == "fsdp" and world.size > 1
-        if world.device.type == "cuda" and self.precision != "fp32":
-            torch.set_float32_matmul_precision("high")
-        if settings.compile:  # first: dynamo would not look inside a recomputed call
+        self.compiled = _wants_compiling(settings.compile, model, world.device)
+        if self.compiled:  # first: dynamo would not look inside a recomputed call
             _compile(model, settings.compile_mode)
         if settings.activation_checkpointing:
             _recompute(model)
-        self._replays_graphs = settings.compile and settings.compile_mode == "reduce-overhead"
+        self._replays_graphs = self.compiled and settings.compile_mode == "reduce-overhead"
         self.forward: nn.Module = model
         if self.sharded:
-            _shard(model, world)
+            _shard(model, world, self.precision)
             if model.may_skip_parameters:
                 SameUse(model, world)
         else:
@@ -130,9 +169,17 @@ class Parallel:
         torch.compiler.cudagraph_mark_step_begin()
 
     @contextmanager
+    def uncompiled(self) -> Iterator[None]:
+        """For all but steps: shown more shapes, the compiler would make slower kernels for all."""
+        self.model.compile_loss = False
+        with torch.compiler.set_stance("force_eager") if self.compiled else nullcontext():
+            yield
+        self.model.compile_loss = self.compiled
+
+    @contextmanager
     def evaluating(self) -> Iterator[None]:
         self.model.eval()
-        with torch.no_grad(), self.autocast():
+        with torch.no_grad(), self.autocast(), self.uncompiled():
             yield
         self.model.train()
         if isinstance(self.model, FSDPModule):  # it stays whole until a backward pass

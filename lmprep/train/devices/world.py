@@ -97,10 +97,15 @@ def _choose_device(choice: str) -> torch.device:
             'train.device: "cuda", but torch finds no GPU; install a CUDA build of torch, '
             'or set it to "cpu"'
         )
-    index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+    count = torch.cuda.device_count()
+    if "LOCAL_RANK" in os.environ:
+        index = int(os.environ["LOCAL_RANK"])
+    else:  # as under `mp.spawn`. The caller may have chosen a GPU; if not, the rank does
+        rank = dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
+        index = torch.cuda.current_device() or rank % count
     if index >= count:
         raise LmprepError(f"this machine has {count} GPUs; start at most that many processes on it")
-    os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
 

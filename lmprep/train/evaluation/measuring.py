@@ -3,8 +3,6 @@
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
-
 from lmprep.curriculum.accounting.scores import HeldOutScores
 from lmprep.curriculum.accounting.task_scores import TaskScores, task_score
 from lmprep.curriculum.order.curriculum import Curriculum
@@ -73,9 +71,7 @@ class EvalFileScorer:
             return Measured()
         scorer = Scorer(model, self.world, rows_at_once)
         asker = ContinuationScorer.of(model, self.curriculum, self.world, rows_at_once)
-        # Shown so many shapes, the compiler would make other, slower kernels for training too.
-        with torch.compiler.set_stance("force_eager"):
-            return Measured(
-                outside_scores(scorer, self.curriculum, self.texts),
-                {task.name: task_score(task.answers(asker)) for task in self.tasks},
-            )
+        return Measured(
+            outside_scores(scorer, self.curriculum, self.texts),
+            {task.name: task_score(task.answers(asker)) for task in self.tasks},
+        )
