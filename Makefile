@@ -4,14 +4,15 @@ BIN := .venv/bin
 PINS := requirements/pins.txt
 INSTALL := $(BIN)/pip install --quiet --constraint $(PINS)
 EXTRAS := 8bit,fasttext,hf,http,ray,s3,tensorboard,trackio,wandb
+DEVICE ?= cuda
 DATA ?= bench-data/raw
-BENCHMARKS ?= shard published ingest scaling batches plan checking step mamba families time_to_loss \
+BENCHMARKS ?= shard published ingest scaling batches plan checking step small_step save mamba families time_to_loss \
 	pretrained conversations mixture
 # These run a second time, with bounds checks on and with tokenizers 1.0.
 ENCODER_TESTS := test_compiled.py test_json_pieces.py test_patterns.py test_loading.py \
 	test_machine.py::test_bounds_checks_stop_the_encoder_at_the_end_of_a_buffer
 
-.PHONY: demo quick test test-lowest lint bench
+.PHONY: demo quick test test-lowest lint bench gpu-check
 
 demo: .venv/.base
 	$(BIN)/lmprep demo
@@ -41,6 +42,9 @@ lint: .venv/.test
 bench: .venv/.test bench-data/peers/.done | $(DATA)
 	$(INSTALL) mambapy
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name --data $(DATA) || exit; done
+
+gpu-check: .venv/.test
+	$(BIN)/python -m benchmarks.gpu --device $(DEVICE)
 
 .venv/.base: pyproject.toml $(PINS)
 	$(PYTHON) -m venv .venv

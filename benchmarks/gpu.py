@@ -1,161 +1,183 @@
-"""Tokens a second and model FLOPs utilisation (MFU) of `gpt` `124m`, beside GPT-2, on one GPU.
+"""Checks lmprep on a GPU, and writes one table: the CUDA tests, and the speed of each family.
 
-Both are compiled and run in bf16 on the same random tokens, which cost what text does. lmprep
-goes through its real trainer with the default optimizer. A token's FLOPs are counted in the usual
-way: 6 for each weight of a matrix product, and 12 x layers x width x length for attention. The
-optimizer's are left out.
+Each family goes through `lmprep train` with its default settings, on random tokens, which cost
+what text does. Beside them runs GPT-2 in a plain compiled loop, as nanoGPT trains it. Every part
+has a limit of time, and one that fails or reaches it says so in its row.
 """
 
 import argparse
 import json
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
+import lmprep
 from benchmarks import gpt2
-from benchmarks.harness import lmprep, report
-from lmprep.curriculum.accounting.run_folder import StoredRun
-from lmprep.curriculum.stream import open_stream
-from lmprep.models.gpt.settings import GptSettings
+from benchmarks.harness import random_shards
+from lmprep.curriculum.accounting.run_logs import METRICS_NAME, read_log
 from lmprep.models.registry import resolve_model
-from lmprep.train.training import train_model
+from lmprep.models.trident.settings import SYMBOLS
+from lmprep.train.devices.parallel import DTYPES, choose_precision
+from lmprep.train.monitor.utilisation import peak_flops
 
-# Dense bf16. The first of these that occurs in the device's name counts.
-PEAK_TFLOPS = {
-    "H100 PCIe": 756,
-    "H100 NVL": 835,
-    "H200 NVL": 835,
-    "H100": 989,
-    "H200": 989,
-    "A100": 312,
-}
-WARMUP_STEPS = 3  # these compile, and are not counted
+STEPS, WARM_UP_STEPS = 10, 2  # the first ones compile, and are not counted
+TEST_SECONDS = 150
+COLUMNS = ["What", "Batch", "Tokens/s", "TFLOP/s", "Utilisation", "Waiting for data", "Notes"]
+
+Line = dict[str, Any]  # of `metrics.jsonl`
 
 
-@dataclass(frozen=True)
-class Work:
-    device: str
+class Work(NamedTuple):
+    family: str
     preset: str
     vocab_size: int
-    seq_len: int
     batch_size: int
-    micro_batch_size: int
-    steps: int
-    compile: bool
+    seq_len: int
+    seconds: int
 
-    @property
-    def model(self) -> GptSettings:
-        settings = resolve_model({"preset": self.preset})
-        assert isinstance(settings, GptSettings)
-        return settings
-
-    def flops_per_token(self, block_weights: int) -> int:
-        width, layers = self.model.width, self.model.layers
-        weights = layers * block_weights + self.vocab_size * width
-        return 6 * weights + 12 * layers * width * self.seq_len
+    def tiny(self) -> "Work":
+        vocab_size = min(self.vocab_size, 300)
+        return Work(self.family, "tiny", vocab_size, 2, 32, 10 * self.seconds)
 
 
-def write_recipe(work: Work, folder: Path) -> Path:
-    tokens = work.steps * work.batch_size * work.seq_len + 1
-    ids = np.random.default_rng(0).integers(work.vocab_size, size=tokens, dtype=np.uint16)
-    ids.tofile(folder / "random.bin")
-    flags = ["--dtype", "uint16", "--vocab-size", work.vocab_size]
-    lmprep("import", folder / "random.bin", "-o", folder / "shards", *flags)
-    keys = {
-        "data.shards": "shards",
-        "data.seq_len": work.seq_len,
-        "data.warn_epochs": 0,
-        "model.preset": work.preset,
-        "train.steps": work.steps,
-        "train.batch_size": work.batch_size,
-        "train.micro_batch_size": work.micro_batch_size,
-        "train.device": work.device,
-        "train.precision": "bf16",
-        "train.compile": work.compile,
-        "eval.windows": 0,
-        "log.every_steps": 1,
-    }
-    recipe = folder / "recipe.toml"
-    recipe.write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items()))
-    return recipe
+# With the tests', the limits add up to under 8 minutes.
+GPT = Work("gpt", "124m", 50_257, 256, 1024, 90)
+BASELINE = GPT._replace(vocab_size=50_304, seconds=80)  # nanoGPT pads its vocabulary
+OTHERS = [
+    Work("mamba", "70m", 50_257, 16, 1024, 35),
+    Work("neon", "39m", 50_257, 64, 512, 35),
+    Work("symboliclight", "194m", 50_257, 16, 512, 35),
+    Work("trident", "micro", SYMBOLS, 16, 512, 35),
+]
 
 
-def lmprep_speeds(work: Work, recipe: Path) -> list[float]:
-    """Tokens a second at each step. The trainer waits for the device once a step."""
-    train_model(recipe, recipe.parent / "run")
-    return [line["tokens_per_second"] for line in StoredRun(recipe.parent / "run").metrics()]
+def run_python(*words: object, seconds: int) -> tuple[list[str], str]:
+    """The lines of its output, and what went wrong, if anything did."""
+    with tempfile.TemporaryFile("w+") as output:
+        command = [sys.executable, *map(str, words)]
+        try:
+            code = subprocess.run(command, stdout=output, stderr=output, timeout=seconds).returncode
+        except subprocess.TimeoutExpired:
+            code = None
+        output.seek(0)
+        lines = output.read().strip().splitlines() or [""]
+    if code is None:
+        return lines, f"stopped at its limit of {seconds} s"
+    if code:
+        print(*lines[-40:], sep="\n", file=sys.stderr)
+    return lines, f"FAILED: {lines[-1]}" if code else ""
 
 
-def gpt2_speeds(work: Work, recipe: Path) -> list[float]:
-    sizes = work.model.model_dump(include={"width", "layers", "heads"})
-    model = gpt2.Gpt2(work.vocab_size, work.seq_len, **sizes).to(work.device)
-    optimizer, speeds = gpt2.adamw(model, 6e-4), []
-    if work.compile:
+def speed_row(name: str, work: Work, steps: list[Line], notes: list[str]) -> list[str]:
+    def median(key: str, style: str, unit: float = 1) -> str:
+        values = [line[key] for line in steps[WARM_UP_STEPS:] if line.get(key) is not None]
+        return format(statistics.median(values) / unit, style) if values else ""
+
+    if len(steps) <= WARM_UP_STEPS:
+        notes = [*notes, "FAILED to time a step"]
+    figures = [median("tokens_per_second", ",.0f"), median("flops_per_second", ".3g", 1e12)]
+    figures += [median("utilisation", ".1%"), median("data_wait", ".1%")]
+    return [name, f"{work.batch_size} x {work.seq_len}", *figures, "; ".join(filter(None, notes))]
+
+
+def family_row(work: Work, device: str) -> list[str]:
+    """The recipe says only what to train on, for how long, and to log each step."""
+    with tempfile.TemporaryDirectory() as scratch:
+        tokens = (STEPS + 1) * work.batch_size * work.seq_len
+        random_shards(Path(scratch), vocab_size=work.vocab_size, tokens=tokens)
+        recipe, run = Path(scratch, "recipe.toml"), Path(scratch, "run")
+        recipe.write_text(f"""
+            data = {{ shards = "shards", seq_len = {work.seq_len} }}
+            model = {{ family = "{work.family}", preset = "{work.preset}" }}
+            train = {{ steps = {STEPS}, batch_size = {work.batch_size}, device = "{device}" }}
+            log = {{ every_steps = 1 }}
+        """)
+        said, fault = run_python("-m", "lmprep", "train", recipe, "-o", run, seconds=work.seconds)
+        steps = read_log(run / METRICS_NAME)
+    choices = [
+        line.partition("; ")[2] for line in said if "parameters; " in line or " fit " in line
+    ]
+    return speed_row(f"{work.family} {work.preset}", work, steps, [*choices, fault])
+
+
+def plain_loop(work: Work, device: torch.device) -> None:
+    """Print a line for each step. Like lmprep's default, it compiles on a GPU only."""
+    sizes = resolve_model({"preset": work.preset}).model_dump(include={"width", "layers", "heads"})
+    model = gpt2.Gpt2(work.vocab_size, work.seq_len, **sizes).to(device)
+    optimizer, dtype = gpt2.adamw(model, 6e-4), DTYPES[choose_precision("auto", device)]
+    weights = sum(p.numel() for p in model.parameters()) - model.positions.weight.numel()
+    token_flops = 6 * weights + 12 * sizes["layers"] * sizes["width"] * work.seq_len
+    rows, peak = work.batch_size, None
+    if device.type == "cuda":
+        torch.set_float32_matmul_precision("high")
         model.compile()
-    for batch in open_stream(recipe):
+        memory = torch.cuda.get_device_properties(device).total_memory
+        rows = 64 if memory > 70e9 else 16 if memory > 20e9 else 4
+        peak = peak_flops(torch.cuda.get_device_name())
+    for _ in range(STEPS):
         started = time.perf_counter()
-        inputs, targets = batch.input_ids.to(work.device), batch.target_ids.to(work.device)
-        for start in range(0, len(inputs), work.micro_batch_size):
-            part = slice(start, start + work.micro_batch_size)
-            with torch.autocast(work.device, torch.bfloat16):
-                loss = model(inputs[part], targets[part])
-            (loss * len(inputs[part]) / len(inputs)).backward()
+        batch = torch.randint(work.vocab_size, (work.batch_size, work.seq_len + 1), device=device)
+        for ids in batch.split(rows):
+            with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+                loss = model(ids[:, :-1].contiguous(), ids[:, 1:].contiguous())
+            (loss * len(ids) / len(batch)).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         loss.item()  # waits for the device
-        speeds.append(inputs.numel() / (time.perf_counter() - started))
-    return speeds
+        speed = work.batch_size * work.seq_len / (time.perf_counter() - started)
+        line = {"tokens_per_second": speed, "flops_per_second": speed * token_flops}
+        print(json.dumps(line | {"utilisation": peak and speed * token_flops / peak}), flush=True)
 
 
-def compare(work: Work, peak_tflops: float | None) -> None:
-    width, on_gpu, medians = work.model.width, work.device == "cuda", []
-    contenders = [
-        ("lmprep gpt", lmprep_speeds, 4 * width**2 + 3 * width * work.model.ffn_width, 45),
-        ("GPT-2", gpt2_speeds, 12 * width**2, None),
-    ]
-    with tempfile.TemporaryDirectory() as scratch:
-        recipe = write_recipe(work, Path(scratch))
-        for name, speeds, block_weights, aim in contenders:
-            medians.append(statistics.median(speeds(work, recipe)[WARMUP_STEPS:]))
-            tflops = medians[-1] * work.flops_per_token(block_weights) / 1e12
-            report(name, medians[-1], "tokens/s")
-            report(name, tflops, "TFLOP/s")
-            if peak_tflops:
-                report(f"{name}, MFU", 100 * tflops / peak_tflops, "%", at_least=aim)
-            if on_gpu:
-                report(f"{name}, peak memory", torch.cuda.max_memory_allocated() / 1e9, "GB")
-                torch.cuda.reset_peak_memory_stats()
-    report("lmprep gpt against GPT-2", medians[0] / medians[1], "times the tokens/s")
+def baseline_row(work: Work, device: str) -> list[str]:
+    flags = ["--device", device, "--plain-loop"]
+    said, fault = run_python("-m", "benchmarks.gpu", *flags, seconds=work.seconds)
+    steps = [json.loads(line) for line in said if line.startswith('{"tokens_per_second"')]
+    return speed_row(f"GPT-2 {work.preset}, plain loop", work, steps, ["adamw", fault])
+
+
+def tests_row() -> list[str]:
+    words = ["-m", "pytest", "--quiet", "--tb=short", "tests/train/test_gpu.py"]
+    said, fault = run_python(*words, seconds=TEST_SECONDS)
+    return ["CUDA tests", *[""] * 5, fault if "FAILED" in fault else f"{said[-1]} {fault}".strip()]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
-    add("--smoke", action="store_true", help="a toy size on the CPU: checks only that this runs")
-    add("--no-compile", action="store_true")
-    add("--steps", type=int, default=15, help=f"timed steps, after {WARMUP_STEPS} of warm-up")
-    add("--micro-batch-size", type=int, default=64, help="lower it for a GPU under 80 GB")
-    add("--peak-tflops", type=float, help="dense bf16; known for the A100, H100 and H200")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--out", type=Path, default=Path("gpu-check.md"))
+    parser.add_argument("--plain-loop", action="store_true", help="run only the baseline's steps")
     args = parser.parse_args()
-    steps, compiled, peak = WARMUP_STEPS + args.steps, not args.no_compile, args.peak_tflops
-    if args.smoke:
-        print("A toy size on the CPU: these figures say nothing about a GPU.")
-        work = Work("cpu", "tiny", 512, 32, 4, 2, steps, compiled)
-    elif torch.cuda.is_available():
-        print(name := torch.cuda.get_device_name())
-        peak = peak or next((found for key, found in PEAK_TFLOPS.items() if key in name), None)
-        if not peak:
-            parser.error(f"the peak rate of {name} is unknown; give it with --peak-tflops")
-        work = Work("cuda", "124m", 50_304, 1024, 512, args.micro_batch_size, steps, compiled)
-    else:
-        parser.error("there is no CUDA device; --smoke checks the script on the CPU")
-    compare(work, peak)
+    on_gpu = args.device == "cuda"
+    if on_gpu and not torch.cuda.is_available():
+        sys.exit("torch finds no GPU. `make gpu-check DEVICE=cpu` runs this at a tiny size")
+    baseline, *families = (w if on_gpu else w.tiny() for w in (BASELINE, GPT, *OTHERS))
+    if args.plain_loop:
+        return plain_loop(baseline, torch.device(args.device))
+    name = torch.cuda.get_device_name() if on_gpu else "A CPU, which says nothing about a GPU"
+    lines = [f"{name}; lmprep {lmprep.__version__}, torch {torch.__version__}", ""]
+    print(*lines, sep="\n")
+
+    def add(cells: list[str]) -> None:
+        lines.append(f"| {' | '.join(cell.replace('|', '/') for cell in cells)} |")
+        print(lines[-1], flush=True)
+        args.out.write_text("\n".join(lines) + "\n")
+
+    add(COLUMNS)
+    add(["---"] * len(COLUMNS))
+    add(baseline_row(baseline, args.device))
+    for work in families:
+        add(family_row(work, args.device))
+    add(tests_row())
+    print(f"\nThis table is in {args.out}")
+    sys.exit(any("FAILED" in line for line in lines))
 
 
 if __name__ == "__main__":

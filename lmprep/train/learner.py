@@ -78,13 +78,15 @@ class Learner:
         # A compiled model would be compiled again for each length.
         self._trims_padding = packing.PADS and not parallel.compiled
         self._pads_rows = parallel.compiled and self.model.compiles_statically
+        self._usual_batch = recipe.train.batch_size
         self.stop_requested = stop_requested
         self._parameters = list(self.model.parameters())
         self._gradients: list[Tensor] = []
         self._to_mean = 1.0  # turns the stored gradients into those of the mean loss
 
     def rows_at_once(self, batch_size: int) -> int:
-        share = math.ceil(batch_size / self.world.size)
+        """Where rows are padded, the same at every step, and with as few blank ones as can be."""
+        share = math.ceil((self._usual_batch if self._pads_rows else batch_size) / self.world.size)
         rows = min(self.micro_batch_size or share, share)
         return math.ceil(share / math.ceil(share / rows)) if self._pads_rows else rows
 

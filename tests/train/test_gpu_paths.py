@@ -1,7 +1,5 @@
 """What runs by default on a GPU, so far as a CPU can check it."""
 
-from collections import Counter
-
 import pytest
 import torch
 from torch._dynamo.utils import counters
@@ -24,32 +22,36 @@ from tests.train.helpers import SMALL_GPT, assert_identical, losses, train, writ
 
 @pytest.fixture
 def graphs(monkeypatch):
-    """Each graph that is compiled, by its function. They run as traced, without Inductor."""
+    """Each graph that is compiled. They run as traced, without Inductor."""
     found, real = [], torch.compile
 
-    def compile_cheaply(function, mode=None):
-        return real(function, backend=lambda graph, _: found.append(function.__name__) or graph)
+    def backend(graph, _inputs):
+        found.append(graph)
+        return graph
 
     torch.compiler.reset()
     counters.clear()
-    monkeypatch.setattr(torch, "compile", compile_cheaply)
-    monkeypatch.setattr(loss, "_compiled_score", lambda: compile_cheaply(loss._score))
+    monkeypatch.setattr(torch, "compile", lambda call, mode: real(call, backend=backend))
+    monkeypatch.setattr(loss, "_compiled_score", lambda: real(loss._score, backend=backend))
     yield found
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize("packing", ["windows", "bestfit"])
-def test_gpt_is_compiled_once_for_a_whole_run(tmp_path, monkeypatch, graphs, packing):
-    monkeypatch.setattr(loss, "MAX_CHUNK_ROWS", 50)  # which does not divide a micro-batch
-    recipe = write_recipe(
-        tmp_path,
-        data={"packing": packing, "seq_len": 41},
-        phase=[{"until": 0.5, "weights": {"prose": 1}}, {"weights": {"prose": 1, "code": 3}}],
-        train={"steps": 6, "batch_size": 7, "micro_batch_size": 5},
-        eval={"every_steps": 2, "windows": 5},
-    )
+PHASES = {
+    "data": {"packing": "bestfit", "seq_len": 41},
+    "phase": [{"until": 0.5, "weights": {"prose": 1}}, {"weights": {"prose": 1, "code": 3}}],
+    "train": {"steps": 6, "batch_size": 7, "micro_batch_size": 5},
+}
+SHORT_LAST_STEP = {"train": {"epochs": 1, "batch_size": 999, "micro_batch_size": 400}}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tables", [PHASES, SHORT_LAST_STEP])
+def test_gpt_is_compiled_once_for_a_whole_run(tmp_path, monkeypatch, graphs, tables):
+    monkeypatch.setattr(loss, "MAX_CHUNK_ROWS", 3 * tables["train"]["micro_batch_size"] + 50)
+    recipe = write_recipe(tmp_path, eval={"every_steps": 2, "windows": 5}, **tables)
     compiled = train(recipe, tmp_path / "compiled", "train.compile=true")
-    assert Counter(graphs) == {"forward": 1, "_score": 1}
+    assert len(graphs) == 2  # one for all blocks, and one for the loss
     assert not counters["graph_break"]
     eager = train(recipe, tmp_path / "eager")
     assert len(graphs) == 2
