@@ -51,7 +51,7 @@ class PlainMuon:
 
 @pytest.mark.parametrize("stack_values", [1, 1 << 26])
 def test_stacked_muon_equals_a_plain_loop(monkeypatch, stack_values):
-    monkeypatch.setattr("lmprep.train.optim.muon.CPU_STACK_VALUES", stack_values)
+    monkeypatch.setattr("lmprep.train.optim.muon.STACK_VALUES", stack_values)
     shapes = [(8, 20), (20, 8), (8, 8), (8, 20), (1, 5), (10, 8), (8, 10)]
     stacked = after_steps(lambda w: Muon(group(w), 0.95, torch.float32, CPU), shapes)
     torch.testing.assert_close(stacked, after_steps(PlainMuon, shapes), rtol=0, atol=1e-4)

@@ -23,9 +23,7 @@ POLAR_EXPRESS = (
     (2.3465413258596377, -1.7097828382687081, 0.42323551169305323),
 )
 
-# In a rank's stack: few enough for a CPU's cache, and a bound on a GPU's memory.
-CPU_STACK_VALUES = 1 << 17
-GPU_STACK_VALUES = 1 << 26
+STACK_VALUES = 1 << 26  # per rank: bounds the memory of the iteration
 
 # On the Gram matrix the rounds take 17 products of the short side, and 2 of the long one. On the
 # matrix itself they take 5 and 10, which is more from this ratio of the sides on.
@@ -94,9 +92,8 @@ class Muon(torch.optim.Optimizer):
         by_shape = defaultdict(list)
         for parameter in parameters:
             by_shape[parameter.shape].append(parameter)
-        values = CPU_STACK_VALUES if self.world.device.type == "cpu" else GPU_STACK_VALUES
         for alike in by_shape.values():
-            count = max(values // alike[0].numel(), 1) * self.world.size
+            count = max(STACK_VALUES // alike[0].numel(), 1) * self.world.size
             yield from (alike[start : start + count] for start in range(0, len(alike), count))
 
     def _directions(self, stack: list[Tensor]) -> Tensor:
