@@ -50,6 +50,7 @@ def test_c4_leaves_the_lines_that_drop_a_document():
         ("请写信给li@mail.cn谢谢", "请写信给email@example.com谢谢"),
         ("a\nfrom 93.184.216.34:80, 93.184.216.35.\n", "a\nfrom 192.0.2.1:80, 192.0.2.1.\n"),
         ("5.18.1.86 example.org\n5.18.1.86 - -", "192.0.2.1 example.org\n192.0.2.1 - -"),
+        ("13.52.10.4 GET /\n13.52.10.4 connected", "192.0.2.1 GET /\n192.0.2.1 connected"),
         ("5.18.1.86 is the server", "192.0.2.1 is the server"),
         ("nameserver 8.8.8.8", "nameserver 192.0.2.1"),
         ("[2606:4700:10::6814:179a]:443", "[2001:db8::1]:443"),

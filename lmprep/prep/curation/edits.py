@@ -77,7 +77,7 @@ _IP = re.compile(
     re.ASCII | re.IGNORECASE,
 )
 _NUMBERING = re.compile(r"(?:version|section|chapter|release|clause|§)\W{0,4}$", re.IGNORECASE)
-_HEADING = re.compile(r"1?\d(?:\.\d\d?){3} (?![\w-]+\.\w)[^\W\d]")  # a title follows, not a host
+_HEADING = re.compile(r"1?\d(?:\.\d\d?){3} (?![\w-]+\.\w)[A-Z][a-z]")  # a title, not a host
 _NETWORK = re.compile(r"\b(?:ip|ipv4|dns|address|host|ping)\b|server|://", re.IGNORECASE)
 
 
