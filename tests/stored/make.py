@@ -8,6 +8,7 @@ import json
 import shutil
 import sys
 import tempfile
+from itertools import islice
 from pathlib import Path
 
 import lmprep
@@ -71,11 +72,21 @@ def make_run(out, family):
     }
 
 
+def make_record(out):
+    """Of two ranks under `bestfit`, with documents withheld, stopped at step 4 of 9."""
+    lmprep.find(out / "bin", "gamma alpha", out=out / "withheld.jsonl")
+    data = {"packing": "bestfit", "seq_len": 48, "withhold": "withheld.jsonl"}
+    recipe = write_recipe(out, "bin", "record.toml", data=data, train={"steps": 9, "batch_size": 5})
+    for rank in range(2):
+        list(islice(lmprep.open_stream(recipe, rank, 2, record=out / "record"), STOPPED_AT))
+    return {"plan": lmprep.plan(recipe)}
+
+
 if __name__ == "__main__":
     out = Path(sys.argv[1])
     out.mkdir()
     make_data(out)
-    expected = {family: make_run(out, family) for family in RUNS}
+    expected = {family: make_run(out, family) for family in RUNS} | {"record": make_record(out)}
     lmprep.export_model(out / "gpt-run", out / "model", format="safetensors")
     (out / "expected.json").write_text(json.dumps(expected) + "\n")
     for lock in out.rglob(LOCK_NAME):

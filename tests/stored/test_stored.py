@@ -14,12 +14,13 @@ from tests.stored.make import RUNS, STOPPED_AT
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("v*")), ids=lambda path: path.name)
 def stored(request, tmp_path):
-    return shutil.copytree(request.param, tmp_path / "moved")
+    return shutil.copytree(request.param, tmp_path / request.param.name)
 
 
 def test_every_kind_of_folder_verifies(stored):
     kinds = {lmprep.verify(path.parent)["kind"] for path in stored.rglob("manifest.json")}
-    assert kinds == {"corpus", "tokenizer", "shards", "tokens", "run", "checkpoint", "model"}
+    first = {"corpus", "tokenizer", "shards", "tokens", "run", "checkpoint", "model"}
+    assert kinds == first | (set() if stored.name == "v1" else {"record"})
 
 
 @pytest.mark.parametrize("name", ["corpus", "bin", "pt", "bytes"])
@@ -57,3 +58,11 @@ def test_a_run_resumes_and_its_recipe_gives_the_same_order(stored, family):
     assert lmprep.audit(run).items() >= expected["ledger"].items()
     losses = [line["loss"] for line in StoredRun(run).metrics()]
     assert losses == pytest.approx(expected["losses"], abs=2e-3)  # processors round differently
+
+
+def test_a_record_goes_on_in_the_same_order(tmp_path):
+    stored = shutil.copytree(Path(__file__).parent / "v2", tmp_path / "moved")
+    expected, record = json.loads((stored / "expected.json").read_text()), stored / "record"
+    assert lmprep.audit(record)["steps"] == STOPPED_AT
+    list(lmprep.open_stream(stored / "record.toml", start_step=STOPPED_AT, record=record))
+    assert lmprep.audit(record).items() >= expected["record"]["plan"].items()
