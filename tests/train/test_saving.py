@@ -12,7 +12,7 @@ from lmprep.train.guard import Guard, Rollback
 from lmprep.train.learner import Learner
 from lmprep.train.saving import BackgroundSave
 from tests.train import own_model
-from tests.train.helpers import assert_identical, events, train, write_recipe
+from tests.train.helpers import assert_identical, events, run_python, train, write_recipe
 
 
 @pytest.fixture
@@ -109,3 +109,10 @@ def test_an_error_waits_for_the_save_and_a_second_ctrl_c_drops_it(
     run = StoredRun(tmp_path / "run")
     assert run.step == kept
     assert sorted((run.folder / "checkpoints").iterdir()) == run.checkpoints()
+
+
+def test_a_failed_save_reaches_two_ranks(recipe, tmp_path):
+    run_python("-m", "tests.train.full_disk", recipe, tmp_path / "run", ranks=2)
+    for rank in range(2):
+        assert "no space left" in (tmp_path / f"rank-{rank}").read_text()
+    assert StoredRun(tmp_path / "run").step == 0
