@@ -15,7 +15,7 @@ RECIPE = """
 [data]
 shards = {shards}
 seq_len = 64
-sources = {{ translation = {{ max_epochs = 0.1 }} }}
+sources = {{ translation = {{ max_epochs = 0.05 }} }}
 
 [model]
 width = 64
@@ -28,14 +28,14 @@ batch_size = 16
 device = "cpu"
 
 [eval]
-windows = 128
+windows = 64
 """
 SEEDS = (11, 12, 13)
 
 
 def main() -> None:
     parser = argument_parser(__doc__)
-    parser.add_argument("--proxy-tokens", type=int, default=204_800)
+    parser.add_argument("--proxy-tokens", type=int, default=102_400)
     args = parser.parse_args()
     shards, work = prepared_shards(args, 2048), args.work / "mixture"
     work.mkdir(exist_ok=True)
@@ -49,9 +49,9 @@ def main() -> None:
         print(name, mixture["weights"], f"{found['confirmed'][name]:.4f} as a proxy")
         for seed in SEEDS:
             runs[name, seed] = work / f"{name}-{seed}"
-            overrides = {"seed": seed, "phase[0].weights": mixture["weights"], "eval.windows": 16}
+            overrides = {"seed": seed, "phase[0].weights": mixture["weights"], "eval.windows": 8}
             lmprep.train_model(recipe, runs[name, seed], overrides=overrides)
-    scored = lmprep.compare(list(runs.values()), windows=1000)["runs"]
+    scored = lmprep.compare(list(runs.values()), windows=500)["runs"]
     means = {
         key: statistics.fmean(score["bits_per_byte"] for score in entry["sources"].values())
         for key, entry in zip(runs, scored, strict=True)

@@ -113,7 +113,7 @@ def main() -> None:
     parser.add_argument("run", type=Path, help="of the gpt or the hf family")
     parser.add_argument("tasks", type=Path)
     parser.add_argument("--limit", type=int, default=200, help="examples of each task")
-    parser.add_argument("--runs", type=int, default=3, help="turns for each contender")
+    parser.add_argument("--runs", type=int, default=3, help="turns for each; 0 times nothing")
     args = parser.parse_args()
     files = [file for file in sorted(args.tasks.iterdir()) if file.stem in SETTINGS]
     with tempfile.TemporaryDirectory() as scratch:
@@ -121,7 +121,8 @@ def main() -> None:
         lmprep.export_model(args.run, work / "model", format="hf")
         peer = RecordingBackEnd(str(work / "model"), device="cpu", batch_size=BATCH_SIZES[0])
         check_agreement(args, files, work, peer)
-        time_both(args, files, peer)
+        if args.runs:
+            time_both(args, files, peer)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import statistics
 
 import numpy as np
@@ -123,6 +124,15 @@ def test_a_shorter_tail_leaves_only_its_own_text(tmp_path):
         assert (found["tokens"], found["loss"]) == pytest.approx((own["tokens"], own["loss"]))
         assert len(result["left_out"]) == (runs[0] == long)
         assert result["runs"][1]["overall"]["difference"]["loss"]["low"] is not None
+
+
+def test_runs_without_their_shards_compare_on_tasks(project, tmp_path):
+    runs = [shutil.copytree(project / name, tmp_path / name) for name in ("base", "only_a")]
+    task = project / "quiz.jsonl"
+    alone = lmprep.compare(runs, task=task)["runs"][1]
+    whole = lmprep.compare(runs, task=task, shards=project / "shards", windows=4)["runs"][1]
+    assert (alone["sources"], list(whole["sources"])) == ({}, ["a", "b"])
+    assert alone["tasks"] == whole["tasks"]
 
 
 def test_mistakes(project):

@@ -92,7 +92,13 @@ def project(tmp_path_factory):
     train = {"digits": texts("0123", 100), "letters": texts("abcdefgh", 900)}
     make_shards(folder / "shards", train, {name: texts(some, 4) for name, some in letters.items()})
     write_rows(folder / "quiz.jsonl", quiz_rows(3))
-    write_recipe(folder, train={"steps": 208}, eval={"tasks": ["quiz.jsonl"]})
+    write_rows(folder / "left.jsonl", [{"file": "letters/train.jsonl", "row": 3}])
+    write_recipe(
+        folder,
+        data={"withhold": "left.jsonl"},
+        train={"steps": 208},
+        eval={"tasks": ["quiz.jsonl"]},
+    )
     return folder
 
 
@@ -163,3 +169,10 @@ def test_mistakes(project, found, monkeypatch, options, message):
     monkeypatch.chdir(project)
     with pytest.raises(LmprepError, match=message):
         lmprep.mix("recipe.toml", **{"out": "search"} | SEARCH | options)
+
+
+def test_a_changed_task_is_another_search(project, found):
+    write_rows(project / "quiz.jsonl", quiz_rows(4))
+    with pytest.raises(LmprepError, match="the hash of 'quiz' was"):
+        lmprep.mix(project / "recipe.toml", project / "search", **SEARCH)
+    write_rows(project / "quiz.jsonl", quiz_rows(3))

@@ -22,7 +22,8 @@ class SearchManifest(Manifest):
 
     result: dict[str, Any]  # what `mix` returns
     recipe_file: FileRecord
+    withheld_file: FileRecord | None  # the list that the recipe names
     recipe_folder: str  # of the recipe that was searched, relative to this folder
 
     def stored_files(self) -> list[FileRecord]:
-        return [self.recipe_file]
+        return list(filter(None, [self.recipe_file, self.withheld_file]))

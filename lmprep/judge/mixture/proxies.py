@@ -12,13 +12,14 @@ from lmprep.curriculum.accounting.run_logs import EVENTS_NAME, read_log
 from lmprep.curriculum.accounting.run_recipe import RECIPE_NAME
 from lmprep.curriculum.accounting.search_folder import CLAIMS_NAME, RUNS_NAME, SEARCH_NAME
 from lmprep.curriculum.order.curriculum import Curriculum
+from lmprep.curriculum.planning.eval_files import EvalFiles
 from lmprep.curriculum.planning.prepare import prepare
 from lmprep.curriculum.recipe.tables import RecipeLike, key_text, value_text
 from lmprep.errors import LmprepError, listed
 from lmprep.judge.comparison.differences import differing, recipe_values
 from lmprep.judge.mixture.space import MixtureSpace, Weights
 from lmprep.progress import note
-from lmprep.storage.files import locked, write_atomic
+from lmprep.storage.files import hash_json, locked, write_atomic
 from lmprep.storage.manifests import MANIFEST_NAME
 from lmprep.train.training import train_model
 
@@ -68,9 +69,14 @@ def proxy_overrides(
     return [*ours, *scaled, *users]
 
 
-def pin_search(out: Path, full: Curriculum, proxy: Curriculum, space: MixtureSpace) -> None:
+def pin_search(
+    out: Path, full: Curriculum, proxy: Curriculum, phase: str, files: EvalFiles
+) -> None:
     """Record what is searched, or refuse a folder whose runs were made for another search."""
-    asked: dict[str, Any] = {"--phase": space.name}
+    asked: dict[str, Any] = {"--phase": phase}
+    contents = {name: documents.to_pylist() for name, documents in files.texts}
+    contents |= {task.name: [each.question for each in task.examples] for task in files.tasks}
+    asked |= {f"the hash of {name!r}": hash_json(rows) for name, rows in contents.items()}
     for owner, curriculum in (("the recipe", full), ("the proxies", proxy)):
         values = recipe_values(curriculum).items()
         asked |= {f"{key} of {owner}": v for key, v in values if not key.startswith(_MACHINE_KEYS)}

@@ -11,10 +11,10 @@ import numpy as np
 from pydantic import PositiveInt
 
 from lmprep.curriculum.accounting.run_folder import StoredRun
-from lmprep.curriculum.accounting.run_recipe import recipe_text, write_recipe
+from lmprep.curriculum.accounting.run_recipe import recipe_text, write_recipe, write_withheld
 from lmprep.curriculum.accounting.search_folder import RUNS_NAME, SearchManifest
 from lmprep.curriculum.order.curriculum import Curriculum
-from lmprep.curriculum.planning.eval_files import read_eval_files
+from lmprep.curriculum.planning.eval_files import EvalFiles, read_eval_files
 from lmprep.curriculum.planning.prepare import prepare
 from lmprep.curriculum.recipe.tables import Overrides, RecipeLike, override_list
 from lmprep.errors import LmprepError, suggest
@@ -35,9 +35,8 @@ from lmprep.storage.manifests import MANIFEST_NAME
 from lmprep.units import parse_count
 
 
-def _targets(proxy: Curriculum, wanted: Sequence[str]) -> list[str]:
+def _targets(proxy: Curriculum, files: EvalFiles, wanted: Sequence[str]) -> list[str]:
     sources = proxy.plan.sources
-    files = read_eval_files(proxy.recipe.eval, proxy.recipe_folder, sources)
     scored = [name for name in sources if proxy.packing.held_out_targets(proxy.held_out(name))]
     known = [*scored, *(each.name for each in files.texts), *(each.name for each in files.tasks)]
     if not known:
@@ -161,6 +160,7 @@ def _write_result(out: Path, proposed: Curriculum, result: MixResult) -> None:
         SearchManifest(
             result=cast(dict[str, Any], result),
             recipe_file=write_recipe(out, text, earlier.recipe_file if earlier else None),
+            withheld_file=write_withheld(out, proposed.plan),
             recipe_folder=os.path.relpath(proposed.recipe_folder, out.resolve()),
         ).write(out)
 
@@ -195,10 +195,11 @@ def mix(
         raise LmprepError(f"--runs: {count} sources need at least {least} proxies, not {runs}")
     settings = proxy_overrides(recipe, full, tokens, override_list(overrides))
     proxy = prepare(recipe, [*settings, weights_override(space, space.uniform)])
-    targets = _targets(proxy, [target] if isinstance(target, str) else target)
+    files = read_eval_files(proxy.recipe.eval, proxy.recipe_folder, proxy.plan.sources)
+    targets = _targets(proxy, files, [target] if isinstance(target, str) else target)
     if (folder := Path(out)).is_file():
         raise LmprepError(f"{out} is a file; name a folder with -o")
-    pin_search(folder, full, proxy, space)
+    pin_search(folder, full, proxy, space.name, files)
     result = _search(Proxies(recipe, settings, space, folder), proxy, runs, targets)
     _write_result(folder, prepare(recipe, [weights_override(space, result["weights"])]), result)
     for message in result["warnings"]:
