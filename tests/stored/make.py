@@ -75,7 +75,7 @@ def make_run(out, family):
 def make_record(out):
     """Of two ranks under `bestfit`, with documents withheld, stopped at step 4 of 9."""
     lmprep.find(out / "bin", "gamma alpha", out=out / "withheld.jsonl")
-    data = {"packing": "bestfit", "seq_len": 48, "withhold": "withheld.jsonl"}
+    data = {"packing": "bestfit", "seq_len": 48, "max_epochs": 3, "withhold": "withheld.jsonl"}
     recipe = write_recipe(out, "bin", "record.toml", data=data, train={"steps": 9, "batch_size": 5})
     for rank in range(2):
         list(islice(lmprep.open_stream(recipe, rank, 2, record=out / "record"), STOPPED_AT))
