@@ -6,7 +6,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint $(PINS)
 EXTRAS := 8bit,fasttext,hf,http,ray,s3,tensorboard,trackio,wandb
 DEVICE ?= cuda
 DATA ?= bench-data/raw
-BENCHMARKS ?= shard published ingest curate scaling batches plan checking step small_step save mamba families time_to_loss \
+BENCHMARKS ?= shard published ingest curate scaling batches bestfit find plan checking step small_step save mamba families time_to_loss \
 	pretrained conversations mixture
 # These run a second time, with bounds checks on and with tokenizers 1.0.
 ENCODER_TESTS := test_compiled.py test_json_pieces.py test_patterns.py test_loading.py \

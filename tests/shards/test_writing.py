@@ -11,7 +11,7 @@ import sentencepiece
 import torch
 
 from lmprep.errors import LmprepError
-from lmprep.prep import corpus as corpora
+from lmprep.prep.documents import iter_documents as corpus_documents
 from lmprep.prep.ingest import ingest
 from lmprep.shards.documents import iter_documents
 from lmprep.shards.reader import Shards
@@ -112,7 +112,7 @@ def test_cat_of_shards_equals_cat_of_the_corpus(tmp_path, pieces, format):
     for only in ({}, {"source": "b"}, {"split": "val"}):
         found = list(iter_documents(tmp_path / "s", **only))
         ends = {document.pop("ids")[-1] for document in found}
-        assert (found, ends) == (list(corpora.iter_documents(tmp_path / "corpus", **only)), {2})
+        assert (found, ends) == (list(corpus_documents(tmp_path / "corpus", **only)), {2})
     assert Shards(tmp_path / "s").counts == counts
 
 
