@@ -70,6 +70,9 @@ def test_several_runs(project, show, command, tmp_path):
     task = write_rows(tmp_path / "<i>quiz.jsonl", quiz_rows(4))
     recipe = write_recipe(tmp_path, project / "shards", eval={"tasks": [task.name]})
     small, wide = (train(recipe, tmp_path / f"<i>{w}", f"model.width={w}") for w in (32, 64))
+    other = train(recipe, tmp_path / "other", f'eval.tasks=["{task}"]', "train.steps=2")
+    page = show([small.folder, other.folder])
+    assert "eval.tasks" in rows(page, "Where the recipes differ") and "jsonl" not in page.content()
     page = show([small.folder, wide.folder], 360)
     assert page.locator("b, script, td i, svg i").count() == 0
     assert rows(page, "Where the recipes differ")["model.width"] == ["32", "64"]

@@ -7,6 +7,7 @@ from typing import Any
 
 from lmprep.curriculum.accounting.run_folder import StoredRun
 from lmprep.curriculum.order.curriculum import Curriculum
+from lmprep.curriculum.recipe.sharing import shared_settings
 from lmprep.curriculum.recipe.tables import key_text, value_text
 from lmprep.errors import LmprepError
 from lmprep.storage.files import hash_json
@@ -28,6 +29,13 @@ def recipe_values(curriculum: Curriculum) -> dict[str, Any]:
     pins = [[pin.name, pin.identity, pin.val_identity] for pin in curriculum.plan.pins]
     tokens = f"tokens {hash_json(pins)[:8]}"
     return dict(_leaves(curriculum.recipe.model_dump(mode="json"))) | {"data.shards": tokens}
+
+
+def shareable_values(curriculum: Curriculum) -> dict[str, Any]:
+    """For a page: a hash stands in for free text, which may be a path or a secret."""
+    shown = {"data.shards", *dict(_leaves(shared_settings(curriculum.recipe)))}
+    values = recipe_values(curriculum).items()
+    return {key: v if key in shown else f"text {hash_json(v)[:8]}" for key, v in values}
 
 
 def differing(values: Sequence[dict[str, Any]]) -> list[str]:

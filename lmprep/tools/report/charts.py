@@ -133,7 +133,9 @@ def overlay_chart(
         else:
             axes.set_xlim(left=0)
             axes.locator_params(axis="x", nbins=5)
-        axes.xaxis.set_major_formatter(lambda v, _: format_count(v) if v < 1e15 else f"{v:.2g}")
+        axes.xaxis.set_major_formatter(
+            lambda v, _: f"{v:.3g}" if x_label == "FLOPs" else format_count(v)
+        )
 
     return chart(title, svg(draw, x_label, unit), shown)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from lmprep.curriculum.accounting.run_folder import StoredRun
 from lmprep.curriculum.accounting.scores import ALL
-from lmprep.judge.comparison.differences import differences_table, recipe_values, short_names
+from lmprep.judge.comparison.differences import differences_table, shareable_values, short_names
 from lmprep.judge.comparison.results import sizes_table
 from lmprep.tables import Table, figure
 from lmprep.tools.report import charts
@@ -112,7 +112,7 @@ def overlay_body(folders: Sequence[Path]) -> list[Html]:
         {"step": run.step, "tokens": run.progress.tokens, **overlay.sizes[name]}
         for name, run in runs.items()
     ]
-    recipes = differences_table(names, [recipe_values(run.curriculum) for run in runs.values()])
+    recipes = differences_table(names, [shareable_values(run.curriculum) for run in runs.values()])
     logs = _turned({name: logged(run, "loss", *charts.HEALTH) for name, run in runs.items()})
     training = [
         overlay.by_tokens("Training loss, by tokens", logs["loss"], "nats per token"),
