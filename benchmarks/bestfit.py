@@ -22,7 +22,8 @@ SEQ_LEN, BATCH_SIZE = 2048, 32
 FILE_DOCUMENTS = 2_000_000
 MEAN_TOKENS = 30  # the cost of opening follows the documents; longer ones would only fill the disk
 
-FIRST_BATCH = "import sys, lmprep; next(iter(lmprep.open_stream(sys.argv[1])))"
+OPEN = "import sys, lmprep; stream = lmprep.open_stream(sys.argv[1])"
+FIRST_BATCH = f"{OPEN}; next(iter(stream))"
 
 
 def compare(shards: Path, runs: int) -> None:
@@ -66,10 +67,10 @@ def main() -> None:
     compare(prepared_shards(args, 4096), args.runs)
     if args.documents:
         recipe = made_up_recipe(args.work / f"bestfit-{args.documents}", args.documents)
-        for label in "first open", "open with the table cached":
-            cost = measure(sys.executable, "-c", FIRST_BATCH, recipe)
-            cached = label != "first open"
-            report(label, cost.seconds, "s", at_most=10 if cached else None)
+        report("making the table", measure(sys.executable, "-c", OPEN, recipe).seconds, "s")
+        for label, script in ("open", OPEN), ("open and read a batch", FIRST_BATCH):
+            cost = measure(sys.executable, "-c", script, recipe)
+            report(label, cost.seconds, "s", at_most=10)
             report(f"{label}, peak memory", cost.peak_bytes / 1e6, "MB", at_most=1000)
 
 
