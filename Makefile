@@ -17,7 +17,7 @@ ENCODER_TESTS := test_compiled.py test_json_pieces.py test_patterns.py test_load
 demo: .venv/.base
 	$(BIN)/lmprep demo
 
-# About a minute: no type check, and none of the tests that tests/conftest.py marks as slow.
+# A minute or two: no type check, and none of the tests that tests/conftest.py marks as slow.
 quick: .venv/.test
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
