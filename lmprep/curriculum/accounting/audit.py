@@ -17,11 +17,13 @@ from lmprep.curriculum.accounting.run_folder import ShardPaths, StoredRun
 from lmprep.curriculum.accounting.run_logs import METRICS_NAME, read_log
 from lmprep.curriculum.order.addresses import Addresses, addresses, step_ranges
 from lmprep.curriculum.order.digest import rows_digest
-from lmprep.curriculum.order.rows import PAD_TARGET, LeftOut, read_rows
+from lmprep.curriculum.order.rows import PAD_TARGET, UntrainedTargets, read_rows
 from lmprep.errors import LmprepError, listed
 from lmprep.progress import progress
 from lmprep.shards.verify import file_faults
 from lmprep.storage.files import StrPath
+
+Line = dict[str, Any]  # of a log
 
 
 class _RowTally:
@@ -34,7 +36,7 @@ class _RowTally:
         self.sampled, self.unique, self.lost, self.withheld, self.masked = counters
         self.phase_windows: dict[int, np.ndarray] = {}  # by first step
 
-    def add(self, rows: Addresses, targets: np.ndarray, left_out: LeftOut) -> None:
+    def add(self, rows: Addresses, targets: np.ndarray, left_out: UntrainedTargets) -> None:
         """`rows` lie in one phase. Each has so many `targets`, of which some are `left_out`."""
         np.add.at(self.sampled, rows.source, targets)
         skipped = np.zeros(len(targets), bool)
@@ -83,26 +85,24 @@ class _RowTally:
                     )
 
 
-def _claims(run: Accounted) -> list[tuple[Path, dict[str, Any]]]:
-    """Each digest that the loop wrote down, and where.
-
-    Even from a log that has changed, so that the audit can say what in it is wrong.
-    """
+def _lines(run: Accounted) -> list[Line]:
+    """Even of a log that has changed, so that the audit can say what in it is wrong."""
     if isinstance(run, StoredRecord):
-        return [(run.folder / BATCHES_NAME, line) for line in run.lines()]
-    return [
-        *((run.folder / METRICS_NAME, line) for line in _lines(run)),
-        (run.checkpoint, vars(run.progress)),
-    ]
-
-
-def _lines(run: StoredRun) -> list[dict[str, Any]]:
+        return run.lines()
     return [line for line in read_log(run.folder / METRICS_NAME) if 0 <= line["step"] <= run.step]
 
 
-def _replay(run: Accounted, tally: _RowTally) -> dict[int, tuple[str, int]]:
+def _claims(run: Accounted, lines: list[Line]) -> list[tuple[Path, Line]]:
+    """Each digest that the loop wrote down, and where."""
+    if isinstance(run, StoredRecord):
+        return [(run.folder / BATCHES_NAME, line) for line in lines]
+    logged = [(run.folder / METRICS_NAME, line) for line in lines]
+    return [*logged, (run.checkpoint, vars(run.progress))]
+
+
+def _replay(run: Accounted, tally: _RowTally, recorded: set[int]) -> dict[int, tuple[str, int]]:
     """Fill the tally. Returns the running digest and tokens at each step that the run recorded."""
-    curriculum, recorded = run.curriculum, {line["step"] for _, line in _claims(run)}
+    curriculum = run.curriculum
     digest, tokens, totals = 0, 0, {0: ("0" * 16, 0)}
     with progress("audit", run.step, "steps") as advance:
         for steps in step_ranges(curriculum.plan, range(1, run.step + 1)):
@@ -124,10 +124,12 @@ def _replay(run: Accounted, tally: _RowTally) -> dict[int, tuple[str, int]]:
     return totals
 
 
-def _digest_faults(run: Accounted, totals: dict[int, tuple[str, int]]) -> Iterator[str]:
+def _digest_faults(
+    claims: list[tuple[Path, Line]], totals: dict[int, tuple[str, int]]
+) -> Iterator[str]:
     """Compare with what the loop wrote down. A digest stays wrong, so only the first is named."""
     agreed = 0
-    for path, record in _claims(run):
+    for path, record in claims:
         step = record["step"]
         digest, tokens = totals[step]
         if (record.get("data_digest"), record.get("tokens")) != (digest, tokens):
@@ -140,9 +142,8 @@ def _digest_faults(run: Accounted, totals: dict[int, tuple[str, int]]) -> Iterat
         agreed = step
 
 
-def _log_faults(run: StoredRun) -> Iterator[str]:
+def _log_faults(run: StoredRun, lines: list[Line]) -> Iterator[str]:
     yield from run.log_faults()
-    lines = _lines(run)
     if len({line["step"] for line in lines}) < len(lines):
         yield f"{run.folder / METRICS_NAME} holds a step twice"
     for line in lines:
@@ -169,9 +170,10 @@ def audit_of(stored: Accounted) -> Ledger:
         for name in curriculum.drawn:
             curriculum.check_origins(name)
         ledger, tally = ledger_at(curriculum, stored.step, stored.skipped), _RowTally(stored)
-        totals = _replay(stored, tally)
-        faults = list(_log_faults(stored)) if isinstance(stored, StoredRun) else []
-        faults += [*_digest_faults(stored, totals), *tally.faults(ledger)]
+        claims = _claims(stored, lines := _lines(stored))
+        totals = _replay(stored, tally, {line["step"] for _, line in claims})
+        faults = list(_log_faults(stored, lines)) if isinstance(stored, StoredRun) else []
+        faults += [*_digest_faults(claims, totals), *tally.faults(ledger)]
     if faults:
         raise LmprepError(f"the audit of {stored.path} failed:{listed(faults)}")
     return ledger

@@ -43,19 +43,19 @@ class RowTokens(NamedTuple):
                 np.copyto(pair[1], PAD_TARGET, where=left_out[rows])
         return pair
 
-    def left_out(self, rows: slice = slice(None)) -> "LeftOut":
+    def left_out(self, rows: slice = slice(None)) -> "UntrainedTargets":
         none = np.zeros((len(self.inputs[rows]), 1), bool)
         masked, withheld = (none if it is None else it[rows] for it in (self.masked, self.withheld))
         kinds = withheld, masked & ~withheld, withheld & ~masked
-        return LeftOut(*(np.count_nonzero(slots, axis=1) for slots in kinds))
+        return UntrainedTargets(*(np.count_nonzero(slots, axis=1) for slots in kinds))
 
     def left_out_totals(self, rows: slice) -> list[int]:
         if self.masked is None and self.withheld is None:  # as most are, and a batch is quick
-            return [0] * len(LeftOut._fields)
+            return [0] * len(UntrainedTargets._fields)
         return [int(counts.sum()) for counts in self.left_out(rows)]
 
 
-class LeftOut(NamedTuple):
+class UntrainedTargets(NamedTuple):
     """For each row, the sampled targets that are -100."""
 
     withheld: np.ndarray

@@ -84,7 +84,7 @@ class TaskQuery(Query):
         file, *others = named_files(os.fspath(task))[1]
         if others:
             raise LmprepError(f"a task is one file, but {task} holds several; name one of them")
-        hashes, rows, words = file_phrases(file, ReadSettings(text_mode="line"))
+        hashes, rows, _ = found = file_phrases(file, ReadSettings(text_mode="line"))
         known, numbers = np.unique(hashes, return_inverse=True)
         if not len(known):
             raise LmprepError(f"the task {file.location.shown} holds no words; check the path")
@@ -92,8 +92,7 @@ class TaskQuery(Query):
         self._phrases, self._rows = PhraseSet(known), rows[order]
         self._firsts = numbers[order].searchsorted(np.arange(len(known) + 1))  # in `_rows`
         self.examples: set[int] = set(rows.tolist())
-        # The others are found only where one of their strings is a whole document.
-        self.judged: set[int] = set(rows[words >= SHORTEST_QUOTE_WORDS].tolist())
+        self.judged = found.quotable_rows()
 
     def hits(self, texts: pa.Array) -> list[Hit]:
         quotes = self._phrases.quotes(texts, SHORTEST_QUOTE_WORDS, NGRAM_WORDS)

@@ -30,6 +30,10 @@ class Phrases(NamedTuple):
     rows: np.ndarray
     words: np.ndarray
 
+    def quotable_rows(self) -> set[int]:
+        """The other records are found only where one of their strings is a whole document."""
+        return set(self.rows[self.words >= SHORTEST_QUOTE_WORDS].tolist())
+
 
 def _ngrams(texts: pa.Array, rows: np.ndarray, *, only_whole: bool = False) -> Phrases:
     hashes, starts = ngram_hashes(texts, NGRAM_WORDS, short_too=True)
@@ -59,7 +63,7 @@ def file_phrases(file: InputFile, settings: ReadSettings) -> Phrases:
 def _hashes(file: InputFile, encoding: str | None) -> np.ndarray:
     found = file_phrases(file, ReadSettings(encoding=encoding))
     records = len(np.unique(found.rows))
-    if short := records - len(np.unique(found.rows[found.words >= SHORTEST_QUOTE_WORDS])):
+    if short := records - len(found.quotable_rows()):
         warn(
             f"{short:,} of {records:,} records in {file.location.shown} have under "
             f"{SHORTEST_QUOTE_WORDS} words; they exclude only documents of just those words"
