@@ -10,17 +10,18 @@ import torch
 import lmprep
 from lmprep.errors import LmprepError
 from tests.shards.helpers import make_shards
-from tests.train.helpers import assert_identical, events, tensors, train, write_recipe
+from tests.train.helpers import (
+    PACKINGS,
+    SMALLEST,
+    assert_identical,
+    events,
+    tensors,
+    train,
+    write_recipe,
+)
 
 END = 256
 TEXTS = [chr(40 + n) * (3 + n * 7 % 30) for n in range(60)]
-SMALLEST = {"width": 8, "layers": 1, "heads": 2}
-PACKINGS = {
-    "windows": {},
-    "documents": {"crop": "random"},
-    "streams": {"stream_windows": 2},
-    "bestfit": {},
-}
 
 
 @pytest.fixture(scope="module")

@@ -20,16 +20,9 @@ from lmprep.shards.reader import Shards
 from lmprep.train.guard import Guard, Skip
 from lmprep.train.session import Session
 from tests.shards.helpers import make_corpus, make_shards, word_tokenizer, write_jsonl
-from tests.train.helpers import train, write_recipe
+from tests.train.helpers import PACKINGS, SMALLEST, train, write_recipe
 
 WORDS = ["alpha", "Beta", "gamma", "δέλτα", "中文", "汉字", "aaaa", "x=1;", "\n", "a.c"]
-SMALLEST = {"width": 8, "layers": 1, "heads": 2}
-PACKINGS = {
-    "windows": {},
-    "documents": {"crop": "random"},
-    "streams": {"stream_windows": 2},
-    "bestfit": {},
-}
 
 
 def sentences(count, seed, longest=14):

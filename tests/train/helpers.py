@@ -12,11 +12,19 @@ from safetensors.torch import load_file
 
 from lmprep.curriculum.accounting.run_folder import StoredRun
 from lmprep.curriculum.recipe.tables import merged, value_text
+from lmprep.train.learner import Learner
 from lmprep.train.training import train_model
 from tests.shards.helpers import make_shards
 
 ROOT = Path(__file__).parents[2]
 SMALL_GPT = {"family": "gpt", "preset": "tiny", "width": 32, "layers": 2, "heads": 2}
+SMALLEST = {"width": 8, "layers": 1, "heads": 2}
+PACKINGS = {  # each with the keys of [data] that it needs
+    "windows": {},
+    "documents": {"crop": "random"},
+    "streams": {"stream_windows": 2},
+    "bestfit": {},
+}
 
 
 def _texts(words, count, seed):
@@ -59,6 +67,17 @@ def train(recipe, out, *overrides, **options):
     """Train or resume in this process, and open the run."""
     train_model(recipe, out, overrides=overrides, **options)
     return StoredRun(out)
+
+
+def before_step(monkeypatch, step, act):
+    honest = Learner.backward
+
+    def backward(self, batch, *rest):
+        if batch.step == step:
+            act()
+        return honest(self, batch, *rest)
+
+    monkeypatch.setattr(Learner, "backward", backward)
 
 
 def tensors(run, name="model"):

@@ -13,10 +13,9 @@ from lmprep import LmprepError
 from lmprep.curriculum.accounting.run_folder import StoredRun, checkpoint_path
 from lmprep.curriculum.accounting.run_logs import UNDONE_NAME, read_log
 from lmprep.storage import manifests
-from lmprep.train.learner import Learner
 from tests.shards.helpers import flip_byte, folder_bytes, make_shards, random_texts
 from tests.train import own_model
-from tests.train.helpers import train, write_recipe
+from tests.train.helpers import before_step, train, write_recipe
 
 STORED = Path(__file__).parents[1] / "stored/v1"
 
@@ -37,17 +36,6 @@ def zero_half(path):
     with path.open("r+b") as file:
         file.write(bytes(before.st_size // 2))
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-
-
-def during_step(monkeypatch, step, act):
-    honest = Learner.backward
-
-    def backward(self, batch, *rest):
-        if batch.step == step:
-            act()
-        return honest(self, batch, *rest)
-
-    monkeypatch.setattr(Learner, "backward", backward)
 
 
 def test_damaged_tokens_are_refused_before_anything_is_written(recipe, run, tmp_path):
@@ -100,7 +88,7 @@ def test_what_was_saved_to_be_kept_stays(tmp_path, first, kept):
 
 
 def test_tokens_damaged_while_it_trains_reach_no_checkpoint(recipe, run, tmp_path, monkeypatch):
-    during_step(monkeypatch, 7, lambda: zero_half(min(tmp_path.glob("shards/*/train*.bin"))))
+    before_step(monkeypatch, 7, lambda: zero_half(min(tmp_path.glob("shards/*/train*.bin"))))
     with pytest.raises(LmprepError, match=r"\.bin has changed"):
         train(recipe, run)
     assert StoredRun(run).step == 6
@@ -171,7 +159,7 @@ def test_a_changed_log_is_never_taken_in(recipe, run, tmp_path, edit):
 
 
 def test_a_log_edited_while_it_trains_is_noticed(recipe, run, monkeypatch):
-    during_step(monkeypatch, 6, lambda: flip_byte(run / "metrics.jsonl", -30))
+    before_step(monkeypatch, 6, lambda: flip_byte(run / "metrics.jsonl", -30))
     with pytest.raises(LmprepError, match=r"metrics\.jsonl has changed"):
         train(recipe, run, stop_after=8)
     assert [Path(fault.split()[0]).name for fault in StoredRun(run).faults()] == ["metrics.jsonl"]

@@ -9,10 +9,16 @@ from lmprep.curriculum.accounting.run_folder import StoredRun, checkpoint_path
 from lmprep.errors import LmprepError
 from lmprep.train import checkpoints
 from lmprep.train.guard import Guard, Rollback
-from lmprep.train.learner import Learner
 from lmprep.train.saving import BackgroundSave
 from tests.train import own_model
-from tests.train.helpers import assert_identical, events, run_python, train, write_recipe
+from tests.train.helpers import (
+    assert_identical,
+    before_step,
+    events,
+    run_python,
+    train,
+    write_recipe,
+)
 
 
 @pytest.fixture
@@ -34,17 +40,6 @@ def before_writing(monkeypatch, step, act):
         honest(tensors, path)
 
     monkeypatch.setattr(checkpoints, "save_file", save_file)
-
-
-def before_step(monkeypatch, step, act):
-    honest = Learner.backward
-
-    def backward(self, batch, *rest):
-        if batch.step == step:
-            act()
-        return honest(self, batch, *rest)
-
-    monkeypatch.setattr(Learner, "backward", backward)
 
 
 def hold_save(monkeypatch, step):
