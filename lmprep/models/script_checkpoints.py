@@ -43,6 +43,9 @@ class _Inert:
 
 
 def _unpickled(path: Path) -> object:
+    """Even what another library has allowed, as Megatron does on import, is made inert."""
+    allowed = torch.serialization.get_safe_globals()
+    torch.serialization.clear_safe_globals()
     try:
         named = torch.serialization.get_unsafe_globals_in_checkpoint(path)
         with torch.serialization.safe_globals([(_Inert, name) for name in named]):
@@ -52,6 +55,8 @@ def _unpickled(path: Path) -> object:
             f"model.pretrained: {path} is damaged, is not from torch.save, or cannot be read "
             "without running code; name the script's checkpoint, or a folder that holds a model"
         ) from error
+    finally:
+        torch.serialization.add_safe_globals(allowed)
 
 
 def _script(family: str, path: Path) -> ModuleType:

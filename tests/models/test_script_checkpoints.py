@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -126,3 +127,13 @@ def test_the_published_size_with_the_published_tokenizer(tmp_path):
     with torch.device("meta"):
         model = fresh_model("symboliclight", token_ids=55_296, preset="0.8b", vocab_size=57_344)
     assert sum(parameter.numel() for parameter in model.parameters()) == 873_668_135
+
+
+def test_what_another_library_allowed_neither_runs_nor_is_forgotten(shards, tmp_path):
+    checkpoint = SCRIPTS["mamba"][0](264)
+    recipe = from_script(tmp_path, shards, "mamba", checkpoint)
+    # With the first, torch would refuse the file's numpy number; the second exits if it is built.
+    with torch.serialization.safe_globals([np.dtype, type(checkpoint["model_args"])]):
+        allowed = set(torch.serialization.get_safe_globals())
+        lmprep.plan(recipe)
+        assert allowed <= set(torch.serialization.get_safe_globals())
