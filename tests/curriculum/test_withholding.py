@@ -157,3 +157,13 @@ def test_shards_without_origins_are_refused(tmp_path):
     )
     with pytest.raises(LmprepError, match="has no origins"):
         lmprep.plan(recipe_for(tmp_path, shards, [0]))
+
+
+def test_runs_that_began_to_withhold_at_other_steps_are_not_seeds_of_each_other(shards, tmp_path):
+    recipe = recipe_for(tmp_path, shards, [3, 4, 50], steps=4)
+    runs = [tmp_path / str(seed) for seed in range(3)]
+    for seed, begins in enumerate([1, 3, 1]):
+        train(recipe, runs[seed], f"seed={seed}", "data.withhold=", stop_after=begins)
+        train(recipe, runs[seed], f"seed={seed}", "data.withhold=list.jsonl", amend=True)
+    [group] = lmprep.compare(runs)["seeds"]
+    assert group["runs"] == [str(runs[0]), str(runs[2])]

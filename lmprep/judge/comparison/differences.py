@@ -58,7 +58,8 @@ def seed_groups(runs: Sequence[StoredRun]) -> list[list[int]]:
         values = recipe_values(run.curriculum)
         seed = values.pop("seed")
         training = {key: v for key, v in values.items() if not key.startswith(_ONLY_WATCH)}
-        history = [run.step, run.curriculum.plan.plain()["amendments"], _origin(run)]
+        plan = run.curriculum.plan.plain()
+        history = [run.step, plan["amendments"], plan.get("withholdings"), _origin(run)]
         groups[hash_json([sorted(training.items()), history])].setdefault(seed, number)
     return [list(group.values()) for group in groups.values() if len(group) > 1]
 
