@@ -9,6 +9,7 @@ logged it.
 
 import os
 import re
+from bisect import bisect_left
 from collections.abc import Iterator
 from fractions import Fraction
 from functools import cached_property
@@ -57,7 +58,15 @@ class RankLog(NamedTuple):
             os.fsync(file.fileno())
 
     def count_to(self, step: int) -> int:
-        return int(np.count_nonzero(self.lines()["step"] <= step))
+        """Every rank asks this of every log, so it reads only a few lines."""
+        with self.path.open("rb") as file:
+
+            def is_later(number: int) -> bool:
+                line = os.pread(file.fileno(), LINE.itemsize, number * LINE.itemsize)
+                is_cut = len(line) < LINE.itemsize  # just now, by its own rank
+                return is_cut or bool(np.frombuffer(line, LINE)["step"][0] > step)
+
+            return bisect_left(range(self.path.stat().st_size // LINE.itemsize), True, key=is_later)
 
     def cut_to(self, step: int) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
