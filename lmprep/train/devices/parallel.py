@@ -137,12 +137,12 @@ class Parallel:
         else:
             model.to(world.device)
         if world.size > 1 and not self.sharded:
-            self.forward = DistributedDataParallel(
+            self.forward = copies = DistributedDataParallel(
                 model,
-                broadcast_buffers=False,
                 gradient_as_bucket_view=True,
                 find_unused_parameters=model.may_skip_parameters,
             )
+            copies.broadcast_buffers = False  # as an argument, its name depends on torch's version
 
     def check_ranks_agree(self) -> None:
         """After a step's forward passes. The built-in families keep no state in buffers."""
