@@ -26,8 +26,8 @@ class LoadedRun(NamedTuple):
 
     @property
     def rows_at_once(self) -> int:
-        train = self.curriculum.recipe.train
-        return min(train.micro_batch_size or train.batch_size, MAX_ROWS_AT_ONCE)
+        recipe = self.curriculum.recipe
+        return min(recipe.micro_batch_size, recipe.train.batch_size, MAX_ROWS_AT_ONCE)
 
     def scorer(self, *, carry_state: bool = False) -> Scorer:
         lane_windows = self.curriculum.recipe.data.stream_windows if carry_state else 1

@@ -46,6 +46,7 @@ class ModelSettings(Record):
     PRESETS: ClassVar[dict[str, dict[str, Any]]]  # every family has "tiny"
     MOST_SPARE_IDS: ClassVar[int] = 1024  # by which pretrained weights may exceed their tokenizer
     WRAPPER_PREFIX: ClassVar[str] = ""  # what an export removes from the names of the weights
+    TOKENS_AT_ONCE: ClassVar[int] = 16384  # in a micro-batch that is neither set nor measured
 
     family: str = Field(description='A built-in family, or "package.module:build" for your own.')
     preset: str = Field("tiny", description="A named set of sizes; other keys override it.")

@@ -71,7 +71,7 @@ class Learner:
         recipe, packing = curriculum.recipe, curriculum.packing
         self.parallel, self.optimizers = parallel, optimizers
         self.model, self.world = parallel.model, parallel.world
-        self.seed, self.micro_batch_size = recipe.seed, recipe.train.micro_batch_size
+        self.seed, self.micro_batch_size = recipe.seed, recipe.micro_batch_size
         device = self.world.device
         self.carries_state = packing.CONTINUES and bool(self.model.initial_state(1, device))
         self.carry = Carry()
@@ -87,7 +87,7 @@ class Learner:
     def rows_at_once(self, batch_size: int) -> int:
         """Where rows are padded, the same at every step, and with as few blank ones as can be."""
         share = math.ceil((self._usual_batch if self._pads_rows else batch_size) / self.world.size)
-        rows = min(self.micro_batch_size or share, share)
+        rows = min(self.micro_batch_size, share)
         return math.ceil(share / math.ceil(share / rows)) if self._pads_rows else rows
 
     @contextmanager

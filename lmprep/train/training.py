@@ -154,7 +154,7 @@ def _run_session(
         if world.device.type == "cuda":
             if learner.parallel.precision != "fp32":
                 stack.enter_context(using_tf32())
-            if learner.micro_batch_size is None:
+            if curriculum.recipe.train.micro_batch_size is None:
                 fit_micro_batch(learner, curriculum)
         if start.kind == "resume":
             session.resume()

@@ -113,6 +113,18 @@ def test_ways_to_save_memory_equal_one_large_batch(tmp_path, packing, override):
     assert losses(parts) == pytest.approx(losses(whole), abs=1e-4)
 
 
+def test_a_cpu_takes_a_large_batch_in_parts_unless_told_otherwise(tmp_path, monkeypatch):
+    rows, forward = [], own_model.Model.forward
+    monkeypatch.setattr(
+        own_model.Model, "forward", lambda self, ids: rows.append(len(ids)) or forward(self, ids)
+    )
+    tables = {"train": {"steps": 1, "batch_size": 1500}, "eval": {"windows": 0}}
+    recipe = write_recipe(tmp_path, model={"family": own_model.FAMILY}, **tables)
+    train(recipe, tmp_path / "unset")
+    train(recipe, tmp_path / "set", "train.micro_batch_size=1500")
+    assert rows[-3:] == [16384 // 16, 1500 - 1024, 1500]
+
+
 @pytest.mark.parametrize("recompute", [False, True])
 def test_compiled_blocks_are_really_run(tmp_path, monkeypatch, recompute):
     calls = []

@@ -150,3 +150,9 @@ class Recipe(Record):
     checkpoint: CheckpointSettings
     eval: EvalSettings
     log: LogSettings
+
+    @property
+    def micro_batch_size(self) -> int:
+        """For when no GPU's memory has been measured."""
+        usual = max(self.model.TOKENS_AT_ONCE // self.data.seq_len, 1)
+        return self.train.micro_batch_size or usual

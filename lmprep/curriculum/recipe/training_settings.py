@@ -55,7 +55,7 @@ class TrainSettings(_TrainingTable):
         None,
         ge=1,
         description="Sequences at once on a device; never changes the data. "
-        "Unset: on a GPU as many as fit, on a CPU all.",
+        "Unset: on a GPU as many as fit, on a CPU 16,384 tokens' worth (2,048 for `hf`).",
     )
     device: Literal["auto", "cpu", "cuda"] = Field(
         "auto", description="`auto` is CUDA if present, else the CPU. A resume does not inherit it."

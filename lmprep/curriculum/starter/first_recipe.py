@@ -29,7 +29,6 @@ from lmprep.units import parse_count
 # The `gpt` presets from small to large, each with its sequence length.
 _SIZES = {"tiny": 256, "20m": 512, "50m": 1024, "124m": 1024, "350m": 2048, "1b": 2048}
 _TOKENS_PER_PARAMETER = 20  # the usual rule for the best loss at a given cost
-_MICRO_BATCH_TOKENS = 16384
 _PUBLISHED_SEQ_LEN = 1024
 _LONGEST_CHAT_ROW = 2048
 _ENOUGH_STEPS = 50  # with fewer, batches shrink
@@ -183,7 +182,7 @@ def _around(model: HfSettings, name: str, by_size: Preset) -> Preset:
 
     def tables(sizing: Sizing) -> Table:
         windows = min(max(sizing.steps * sizing.batch_size // 50, 8), 64)
-        return merged(_cadence(sizing, 2 * _PUBLISHED_SEQ_LEN), {"eval": {"windows": windows}})
+        return merged(_cadence(sizing), {"eval": {"windows": windows}})
 
     return replace(
         by_size,
@@ -211,14 +210,9 @@ def _for_conversations(preset: Preset, folders: list[Shards], context: int | Non
     )
 
 
-def _cadence(sizing: Sizing, micro_batch_tokens: int = _MICRO_BATCH_TOKENS) -> Table:
+def _cadence(sizing: Sizing) -> Table:
     every = min(max(sizing.steps // 400 * 100, 100), 1000)
-    rows = min(sizing.batch_size, micro_batch_tokens // sizing.seq_len)
-    return {
-        "train": {"micro_batch_size": rows} if rows < sizing.batch_size else {},
-        "checkpoint": {"every_steps": every},
-        "eval": {"every_steps": every},
-    }
+    return {"checkpoint": {"every_steps": every}, "eval": {"every_steps": every}}
 
 
 def _fitted(preset: Preset, folders: list[Shards], max_tokens: int | None) -> Table:

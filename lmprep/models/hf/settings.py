@@ -27,6 +27,7 @@ _MUON_OVER_ADAM = 5  # their updates are then of about one size
 class HfSettings(ModelSettings):
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {"published": {}}
     WRAPPER_PREFIX: ClassVar[str] = "net."
+    TOKENS_AT_ONCE: ClassVar[int] = 2048  # all their logits exist at once
 
     family: Literal["hf"] = Field("hf", description="The model family.")
     preset: str = Field("published", description="The sizes are always the published model's.")

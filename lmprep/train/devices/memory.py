@@ -11,8 +11,8 @@ from lmprep.errors import LmprepError
 
 def _advice(recipe: Recipe, ranks: int, on_cpu: bool) -> list[str]:
     train, share = recipe.train, -(-recipe.train.batch_size // ranks)
-    rows = min(train.micro_batch_size or share, share)
     measured = not on_cpu and train.micro_batch_size is None
+    rows = share if measured else min(recipe.micro_batch_size, share)
     options = [
         (measured and rows > 1, "set train.micro_batch_size to half the rows that seemed to fit"),
         (
