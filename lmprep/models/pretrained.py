@@ -4,13 +4,13 @@ That is an export, a folder or Hub model in transformers' layout, or a training 
 Only the last needs torch.
 """
 
-import json
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from lmprep.errors import LmprepError
+from lmprep.storage.files import read_json
 from lmprep.storage.hub import download_file
 
 CONFIG_NAME = "config.json"
@@ -34,13 +34,6 @@ def find_file(pretrained: str, recipe_folder: Path, name: str) -> Path | None:
     if not _HUB_NAME.fullmatch(pretrained) or path.suffix in _FILE_SUFFIXES:
         raise LmprepError(f"{missing}; name one, relative to the recipe, or a Hub model")
     return download_file(pretrained, name, not_local=missing, fix="check the name")
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise LmprepError(f"model.pretrained: cannot read {path} ({error}); restore it") from None
 
 
 def find_config(pretrained: str, recipe_folder: Path) -> Path:

@@ -10,9 +10,10 @@ from safetensors.torch import load_file
 from torch import nn
 
 from lmprep.errors import LmprepError
-from lmprep.models.pretrained import find_config, find_file, is_plain_export, local_path, read_json
+from lmprep.models.pretrained import find_config, find_file, is_plain_export, local_path
 from lmprep.models.script_checkpoints import StoredWeights, Weights, script_weights
 from lmprep.models.settings import ModelSettings
+from lmprep.storage.files import read_json
 from lmprep.storage.manifests import MANIFEST_NAME, FileRecord
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")

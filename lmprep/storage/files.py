@@ -1,4 +1,4 @@
-"""Atomic writes, content hashes and folder locks."""
+"""Atomic writes, JSON files, content hashes and folder locks."""
 
 import errno
 import fcntl
@@ -38,6 +38,17 @@ def hash_json(value: Any) -> str:
     """The hash of plain data, whatever the order of its keys."""
     text = json.dumps(value, sort_keys=True, separators=(",", ":"))
     return xxhash.xxh3_128_hexdigest(text.encode())
+
+
+def read_json(path: Path, fix: str = "correct or restore it") -> dict[str, Any]:
+    """The object that a JSON file holds."""
+    try:
+        stored = json.loads(path.read_bytes())
+        if not isinstance(stored, dict):
+            raise ValueError("it holds no JSON object")
+    except ValueError as error:
+        raise LmprepError(f"cannot read {path}: it is damaged ({error}); {fix}") from None
+    return stored
 
 
 def flush(path: Path) -> None:

@@ -6,7 +6,15 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from lmprep.errors import LmprepError
-from lmprep.storage.files import LOCK_NAME, hash_file, hash_json, new_hash, staged, write_atomic
+from lmprep.storage.files import (
+    LOCK_NAME,
+    hash_file,
+    hash_json,
+    new_hash,
+    read_json,
+    staged,
+    write_atomic,
+)
 from lmprep.storage.records import Record
 
 MANIFEST_NAME = "manifest.json"
@@ -53,11 +61,8 @@ def write_blocks(folder: Path, path: str, blocks: Iterable[bytes | memoryview]) 
 
 
 def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        stored = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise LmprepError(f"{path} is damaged ({error}); restore it from a copy") from None
-    if not isinstance(stored, dict) or not isinstance(stored.get("kind"), str):
+    stored = read_json(path, "restore it from a copy")
+    if not isinstance(stored.get("kind"), str):
         raise LmprepError(f"{path} is damaged, or lmprep did not write it; check the path")
     return stored
 

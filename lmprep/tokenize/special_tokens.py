@@ -1,11 +1,10 @@
 """The special tokens that the files beside a tokenizer name, read as transformers reads them."""
 
-import json
 from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
-from lmprep.errors import LmprepError
+from lmprep.storage.files import read_json
 from lmprep.tokenize.info import CONFIG_NAME
 
 _MAP_NAME, _ADDED_NAME = "special_tokens_map.json", "added_tokens.json"
@@ -31,10 +30,7 @@ def document_end(eos: str | None, vocabulary: Container[str]) -> str | None:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    try:
-        return {**json.loads(path.read_bytes())} if path.is_file() else {}
-    except (ValueError, TypeError) as error:
-        raise LmprepError(f"cannot read {path} ({error}); correct or remove it") from None
+    return read_json(path, "correct or remove it") if path.is_file() else {}
 
 
 def _content(token: Any) -> str | None:

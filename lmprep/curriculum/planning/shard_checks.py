@@ -10,9 +10,10 @@ from lmprep.curriculum.order.plan import Pin
 from lmprep.errors import LmprepError
 from lmprep.models.hf.config import published_config
 from lmprep.models.hf.settings import HfSettings
-from lmprep.models.pretrained import find_file, read_json
+from lmprep.models.pretrained import find_file
 from lmprep.models.settings import ModelSettings
 from lmprep.shards.reader import Shards
+from lmprep.storage.files import read_json
 from lmprep.tokenize.info import CONFIG_NAME, JSON_NAME, MODEL_NAME
 from lmprep.units import format_count
 

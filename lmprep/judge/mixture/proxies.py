@@ -19,7 +19,7 @@ from lmprep.errors import LmprepError, listed
 from lmprep.judge.comparison.differences import differing, recipe_values
 from lmprep.judge.mixture.space import MixtureSpace, Weights
 from lmprep.progress import note
-from lmprep.storage.files import hash_json, locked, write_atomic
+from lmprep.storage.files import hash_json, locked, read_json, write_atomic
 from lmprep.storage.manifests import MANIFEST_NAME
 from lmprep.train.training import train_model
 
@@ -86,10 +86,7 @@ def pin_search(
     for _ in claimed(out, ["search"]):
         if not (out / SEARCH_NAME).exists():
             write_atomic(out / SEARCH_NAME, json.dumps(asked, indent=1) + "\n")
-    try:
-        stored = dict(json.loads((out / SEARCH_NAME).read_bytes()))
-    except (ValueError, TypeError):
-        raise LmprepError(f"{out / SEARCH_NAME} is damaged; restore it from a copy") from None
+    stored = read_json(out / SEARCH_NAME, "restore it from a copy")
     changes = [
         f"{key} was {value_text(stored.get(key))}, and is {value_text(asked.get(key))}"
         for key in differing([stored, asked])

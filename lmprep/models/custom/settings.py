@@ -9,8 +9,9 @@ from typing import Any, ClassVar
 from pydantic import ConfigDict, Field
 
 from lmprep.errors import LmprepError
-from lmprep.models.pretrained import Sizes, find_config, is_plain_export, read_json
+from lmprep.models.pretrained import Sizes, find_config, is_plain_export
 from lmprep.models.settings import ModelSettings
+from lmprep.storage.files import read_json
 from lmprep.storage.records import added
 
 

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lmprep.errors import LmprepError
-from lmprep.models.pretrained import CONFIG_NAME, find_file, read_json
+from lmprep.models.pretrained import CONFIG_NAME, find_file
+from lmprep.storage.files import read_json
 
 Config = dict[str, Any]
 

@@ -1,6 +1,5 @@
 """Formats that hold ids back to back, and so can be used where they lie."""
 
-import json
 import re
 import struct
 import zipfile
@@ -14,6 +13,7 @@ import numpy as np
 from lmprep.errors import LmprepError
 from lmprep.shards.formats.megatron import read_index
 from lmprep.shards.formats.pt import INDEX_NAME, TAIL_NAME, tensor_offset
+from lmprep.storage.files import read_json
 
 DTYPES = ("uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64")
 LLMC_HEADER_BYTES = 1024
@@ -179,16 +179,6 @@ def check_datatrove_total(metadata: Path, files: list[Path]) -> None:
             f"{metadata} counts other than the {tokens:,} tokens of the {len(files)} files that it "
             "sums up; restore the missing ones, or name the files to import with a quoted glob"
         )
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        stored = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise LmprepError(f"{path} is not valid JSON ({error}); correct or restore it") from None
-    if not isinstance(stored, dict):
-        raise LmprepError(f"{path} does not hold a JSON object; correct or restore it")
-    return stored
 
 
 def is_count(value: object) -> bool:

@@ -16,9 +16,9 @@ from lmprep.shards.interchange.in_place_formats import (
     choose_dtype,
     expect_tokens,
     is_count,
-    read_json,
     refuse_header,
 )
+from lmprep.storage.files import read_json
 
 _ONE_SOURCE = "or give --name to import the whole file as one source"
 
