@@ -1,5 +1,6 @@
 import pickle
 import sys
+from types import ModuleType
 
 import fasttext
 import pyarrow as pa
@@ -89,3 +90,21 @@ def test_a_fasttext_model_gives_its_probability_of_the_label(folder):
     model = fasttext.train_supervised("train.txt", dim=10, lr=1.0, thread=11, verbose=0)
     model.save_model("model.bin")
     assert Scorer.parse("q=model.bin:hq").score(TEXTS)[0].as_py() < 0.5  # not the one in memory
+
+
+def test_an_edit_to_the_module_counts_at_once(folder):
+    """As in a notebook. Old scores must not be stored under the new code's fingerprint."""
+    assert Scorer.parse("q=my_scores:lengths").score(TEXTS).to_pylist() == [14, 9, 0]
+    (folder / "my_scores.py").write_text("lengths = lambda texts: [1, 2, 3]")
+    assert Scorer.parse("q=my_scores:lengths").score(TEXTS).to_pylist() == [1, 2, 3]
+
+
+def test_a_function_without_a_file_may_be_defined_again(monkeypatch):
+    monkeypatch.setitem(sys.modules, "notebook", notebook := ModuleType("notebook"))
+    fingerprints = []
+    for value in 1, 2, 1:
+        exec(f"def same(texts): return [{value} for _ in texts]", vars(notebook))
+        scorer = Scorer.parse("q=notebook:same")
+        assert scorer.score(TEXTS).to_pylist() == [value] * 3
+        fingerprints.append(scorer.fingerprint())
+    assert fingerprints[0] == fingerprints[2] != fingerprints[1]

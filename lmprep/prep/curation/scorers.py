@@ -2,12 +2,15 @@
 
 import functools
 import importlib
+import marshal
 import math
 import re
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -19,6 +22,7 @@ from lmprep.storage.files import hash_file, hash_json
 _MODEL = re.compile(r"(?P<path>.+?\.(?:bin|ftz))(?::(?P<label>.+))?", re.IGNORECASE)
 _FUNCTION = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
 _LABEL_PREFIX = "__label__"
+_imported: dict[str, str] = {}  # by the path of a module: the hash of the code that is in memory
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,8 @@ class Scorer:
     name: str
     spec: str  # MODEL.bin:LABEL or module:function
     folder: Path  # where the command ran, which a relative path or a module is looked for in
-    changed_ns: int = 0  # of the model's file, so that a loaded model is not taken for a newer one
+    # So that what is loaded is never taken for something newer. A function may change at any time.
+    changed_ns: int
 
     @classmethod
     def parse(cls, argument: str) -> "Scorer":
@@ -37,7 +42,7 @@ class Scorer:
                 f"cannot read the scorer {argument!r}; write NAME=MODEL.bin:LABEL or "
                 "NAME=module:function, with letters, digits and _ in NAME"
             )
-        scorer = cls(name, spec, Path.cwd())
+        scorer = cls(name, spec, Path.cwd(), changed_ns=time.time_ns())
         if not (model := scorer._model()):
             return scorer
         if not model[0].is_file():
@@ -49,12 +54,14 @@ class Scorer:
         _loaded(self)
 
     def fingerprint(self) -> str:
-        """It changes with the model's file, or the file of the function's module."""
+        """It changes with the model's file, or the file of the function's module, or its code."""
         if model := self._model():
             return hash_json([hash_file(model[0]), model[1].removeprefix(_LABEL_PREFIX)])
-        self.check()
-        file = getattr(sys.modules[self.spec.partition(":")[0]], "__file__", None)
-        return hash_json([self.spec, hash_file(Path(file)) if file else None])
+        code = getattr(_loaded(self), "__code__", None)
+        if file := getattr(sys.modules[self.spec.partition(":")[0]], "__file__", None):
+            return hash_json([self.spec, hash_file(Path(file))])
+        # Such as a notebook's. From its version 3 on, `marshal` varies with reference counts.
+        return hash_json([self.spec, code and marshal.dumps(code.replace(co_filename=""), 2).hex()])
 
     def score(self, texts: pa.Array) -> pa.Array:
         """A float for each text; null where the scorer gave None or NaN."""
@@ -99,13 +106,24 @@ def _loaded(scorer: Scorer) -> Callable[[list[str]], Any]:
     return _load_fasttext(scorer, *model) if model else _load_function(scorer)
 
 
+def _import_as_saved(name: str) -> ModuleType:
+    """A module that was edited since an earlier command of this process is run again."""
+    importlib.invalidate_caches()
+    module = importlib.import_module(name)
+    if name != "__main__" and (file := getattr(module, "__file__", None)):
+        saved = hash_file(Path(file))
+        if _imported.get(file, saved) != saved:
+            importlib.reload(module)
+        _imported[file] = saved
+    return module
+
+
 def _load_function(scorer: Scorer) -> Callable[[list[str]], Any]:
     module, _, attribute = scorer.spec.partition(":")
     if str(scorer.folder) not in sys.path:
         sys.path.append(str(scorer.folder))  # last, so that no file there hides a library
-    importlib.invalidate_caches()
     try:
-        function: Any = importlib.import_module(module)
+        function: Any = _import_as_saved(module)
         function = functools.reduce(getattr, attribute.split("."), function)
     except (Exception, SystemExit) as error:
         raise scorer._error(
