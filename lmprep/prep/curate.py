@@ -19,7 +19,7 @@ from lmprep.prep.groups.changes import OverwriteError
 from lmprep.prep.groups.parts import flush_names, stray_files
 from lmprep.prep.inputs.options import Named, as_list, check_choice
 from lmprep.prep.inputs.sources import find_inputs
-from lmprep.prep.updating import report
+from lmprep.prep.updating import list_passed_over, report
 from lmprep.progress import warn
 from lmprep.storage.files import StrPath
 from lmprep.storage.output_folder import OutputFolder, open_output
@@ -107,8 +107,9 @@ def _with_exclusions(job: CurateJob, paths: list[str], work: Path) -> tuple[Cura
     from lmprep.prep.curation.exclusion import save_exclusions  # loads numba
 
     found = find_inputs([], [], paths, work, None)
+    list_passed_over(passed_over := sorted(found.passed_over))
     settings = job.settings.changed(exclude=save_exclusions(found.excluded, None, None, work).hash)
-    return dataclasses.replace(job, settings=settings, work=work), sorted(found.passed_over)
+    return dataclasses.replace(job, settings=settings, work=work), passed_over
 
 
 def _try_first_documents(job: CurateJob, corpus: CorpusManifest) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TypedDict
 
-from lmprep.errors import LmprepError, listed
+from lmprep.errors import LmprepError
 from lmprep.prep.corpus import (
     CorpusManifest,
     CorpusSource,
@@ -20,8 +20,7 @@ from lmprep.prep.corpus import (
 from lmprep.prep.inputs import options
 from lmprep.prep.inputs.sources import FoundInputs, find_inputs
 from lmprep.prep.readers.base import Asked
-from lmprep.prep.updating import SHOWN, report, update
-from lmprep.progress import note
+from lmprep.prep.updating import list_passed_over, report, update
 from lmprep.storage.files import StrPath
 from lmprep.storage.manifests import folder_kind
 from lmprep.storage.output_folder import open_output
@@ -96,6 +95,8 @@ def ingest(
     )
     kept = options.kept_fields_by_source(options.as_list(keep_field), found.files)
     encodings = options.by_source("--encoding", options.as_list(encoding), found.files)
+    if for_all := [each for each in options.as_list(encoding) if "=" not in each]:
+        found.excluded_encoding = options.check_encoding(for_all[-1])
     settings = {
         name: ReadSettings(
             text_fields=[chats[name]] if name in chats else fields[name],
@@ -124,11 +125,11 @@ def ingest(
         for name, each in settings.items()
     }
     passed_over = sorted(found.passed_over)
-    _list_passed_over(passed_over)
+    list_passed_over(passed_over)
     with open_output(folder, "ingest", CorpusManifest) as output:
         manifest = update(output, found, sources, workers, engine, replace=replace, prune=prune)
     binaries = [label for group in manifest.groups for label in group.binaries]
-    _list_passed_over(binaries)
+    list_passed_over(binaries)
     report(manifest)
     return {"sources": manifest.counts(), "passed_over": passed_over + binaries}
 
@@ -184,8 +185,3 @@ def _sources_with_val(found: FoundInputs, stored: list[Group]) -> set[str]:
         if group.held_out
         and any(e.file not in found.files.get(group.source, ()) for e in group.inputs)
     }
-
-
-def _list_passed_over(paths: list[str]) -> None:
-    if paths:
-        note(f"Passed over (name a file to read it anyway):{listed(paths, SHOWN)}")

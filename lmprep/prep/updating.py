@@ -39,7 +39,7 @@ def update(
     rerun = Rerun(folder, old, found.files, replace, prune)
     was_finished = output.previous is not None and not output.work.exists()
     try:
-        exclusions = _exclusions(output, rerun, found, sources)
+        exclusions = _exclusions(output, rerun, found)
         sources = {name: _complete(rerun, name, each, exclusions) for name, each in sources.items()}
         files = {name: list(each.values()) for name, each in found.files.items()}
         sources = with_field_types(sources, files, {} if replace else old.sources)
@@ -58,10 +58,7 @@ def update(
 
 
 def _exclusions(
-    output: OutputFolder[CorpusManifest],
-    rerun: Rerun,
-    found: FoundInputs,
-    sources: dict[str, CorpusSource],
+    output: OutputFolder[CorpusManifest], rerun: Rerun, found: FoundInputs
 ) -> FileRecord | None:
     """Every set that the corpus was given; with --prune, only those that are named, if any are."""
     earlier = None if found.excluded and rerun.prune else rerun.old.exclusions
@@ -76,9 +73,8 @@ def _exclusions(
 
     if earlier:
         earlier.check(rerun.folder, "pass every --exclude again, with --prune")
-    encoding = next(filter(None, (each.settings.encoding for each in sources.values())), None)
     path = rerun.folder / earlier.path if earlier else None
-    return save_exclusions(found.excluded, encoding, path, output.work)
+    return save_exclusions(found.excluded, found.excluded_encoding, path, output.work)
 
 
 def _complete(
@@ -226,6 +222,11 @@ def _why_no_documents(group: Group) -> Iterator[str]:
             yield f"{each.file} has no member with records (passed over: {passed_over})"
         else:
             yield f"{each.file} has no records: at most a header, blank lines or an empty list"
+
+
+def list_passed_over(paths: list[str]) -> None:
+    if paths:
+        note(f"Passed over (name a file to read it anyway):{listed(paths, SHOWN)}")
 
 
 def report(manifest: CorpusManifest) -> None:

@@ -220,3 +220,10 @@ def test_limits(tmp_path, monkeypatch):
     assert "Deflate" in refusal(tmp_path, "d.zip", zipped({"a.txt": "a"}, zipfile.ZIP_BZIP2))
     monkeypatch.setattr(archives, "MAX_MEMBERS", 2)
     assert "limit of 2 members" in refusal(tmp_path, "a.tar", tar(dict.fromkeys("abc", b"x")))
+
+
+def test_each_line_of_a_text_file_is_excluded_from_inside_an_archive_too(tmp_path):
+    questions = prose(5, 3, words=9)
+    exclude = write(tmp_path / "eval.zip", zipped({"test.txt": "\n".join(questions).encode()}))
+    content = jsonl(["other", f"she asked {questions[1]} again"])
+    assert read(tmp_path, "a.jsonl", content, exclude=exclude)[0] == ["other"]

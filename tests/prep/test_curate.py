@@ -38,7 +38,8 @@ def corpus(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     write(tmp_path / "own_scorers.py", SCORERS)
-    return make_corpus(tmp_path)
+    yield make_corpus(tmp_path)
+    sys.modules.pop("own_scorers", None)
 
 
 def by_origin(folder, **options):
@@ -244,3 +245,11 @@ def test_a_fault_is_named_and_the_output_stays(corpus, tmp_path, options, messag
     with pytest.raises(LmprepError, match=message):
         curate(corpus, out, replace=True, **options)
     assert contents(out) == before
+
+
+def test_what_exclude_passes_over_is_listed(corpus, tmp_path, capsys):
+    write(tmp_path / "evals/test.jsonl", jsonl(prose(7, 2)))
+    write(tmp_path / "evals/stats.json", jsonl(prose(8, 2)))
+    for function, given, out in (curate, corpus, "curated"), (ingest, "web.jsonl", "ingested"):
+        assert function(given, out, exclude="evals")["passed_over"] == ["evals/stats.json"]
+        assert "evals/stats.json" in capsys.readouterr().err

@@ -123,3 +123,12 @@ def test_a_changed_exclusion_set_is_noticed_and_spares_val(tmp_path):
         ingest([train], tmp_path / "out", val=f"a={test}", exclude=test, replace=True, prune=True)
         assert texts(tmp_path / "out", split="train") == expected
         assert texts(tmp_path / "out", split="val") == [held_out]
+
+
+@pytest.mark.parametrize(("flag", "saved_as"), [("a=latin-1", "utf-8"), ("latin-1", "latin-1")])
+def test_only_an_encoding_for_all_inputs_is_that_of_the_excluded(tmp_path, flag, saved_as):
+    question = "Où est le café préféré de la mère de Zoé"
+    test = write(tmp_path / "test.txt", question.encode(saved_as))
+    content = f"other\n{question} ?".encode("latin-1")
+    options = {"text_mode": "line", "encoding": flag, "exclude": test}
+    assert read(tmp_path, "a.txt", content, **options)[0] == ["other"]

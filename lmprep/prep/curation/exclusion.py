@@ -13,6 +13,7 @@ from lmprep.errors import LmprepError
 from lmprep.prep.cleaning import Cleaner, DropRule
 from lmprep.prep.corpus import ReadSettings
 from lmprep.prep.curation.ngrams import PhraseSet, ngram_hashes
+from lmprep.prep.inputs.archives import unpacked
 from lmprep.prep.readers.base import FileSection, InputFile
 from lmprep.prep.readers.fields import STRING_END
 from lmprep.progress import warn
@@ -44,13 +45,15 @@ def _ngrams(texts: pa.Array, rows: np.ndarray, *, only_whole: bool = False) -> P
 
 
 def _batch_phrases(file: InputFile, settings: ReadSettings) -> Iterator[Phrases]:
-    are_records, records = file.format != "text", 0
-    for batch in Cleaner([FileSection(file)], settings, skip_faults=False).batches():
-        rows = batch["row"].to_numpy()
-        strings = pc.split_pattern(batch["text"], STRING_END if are_records else "\n")
-        yield _ngrams(strings.flatten(), rows[pc.list_parent_indices(strings)])
-        yield _ngrams(batch["text"], rows, only_whole=are_records)
-        records += len(batch)
+    records = 0
+    for member in unpacked(file, []):
+        are_records = member.format != "text"
+        for batch in Cleaner([FileSection(member)], settings, skip_faults=False).batches():
+            rows = batch["row"].to_numpy()
+            strings = pc.split_pattern(batch["text"], STRING_END if are_records else "\n")
+            yield _ngrams(strings.flatten(), rows[pc.list_parent_indices(strings)])
+            yield _ngrams(batch["text"], rows, only_whole=are_records)
+            records += len(batch)
     if not records:
         raise LmprepError(f"{file.location.shown} holds no text; check the path")
 

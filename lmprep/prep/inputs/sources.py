@@ -25,6 +25,7 @@ class FoundInputs:
     found_in: dict[str, str] = field(default_factory=dict)  # source -> name of its bare folder
     bare_folders: set[str] = field(default_factory=set)
     excluded: list[InputFile] = field(default_factory=list)
+    excluded_encoding: str | None = None
     passed_over: dict[str, str] = field(default_factory=dict)  # as shown -> with no local folder
 
 
@@ -62,7 +63,7 @@ def find_inputs(
     _drop_links(inputs, [listing for _, listing in training + held_out], stored)
     for files in inputs.files.values():
         refuse_overlaps(files.values())
-    for name, listing in training + held_out:
+    for name, listing in [*training, *held_out, *((None, each) for each in excluded)]:
         for path in listing.passed_over:
             inputs.passed_over[listing.shown(path)] = f"{name}/{path}" if name else path
     inputs.files = {s: dict(sorted(f.items())) for s, f in sorted(inputs.files.items()) if f}
