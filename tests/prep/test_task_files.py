@@ -150,3 +150,10 @@ def test_names(tmp_path):
         read_task(write(tmp_path / "two.zip", zipped(a=lines(*ROWS), b=lines(*ROWS))))
     with pytest.raises(LmprepError, match="no rows"):
         read_task(write(tmp_path / "none.jsonl", "\n"))
+
+
+def test_an_archive_without_a_task_is_named(tmp_path):
+    with zipfile.ZipFile(tmp_path / "task.zip", "w") as archive:
+        archive.writestr("picture.png", "x")
+    with pytest.raises(LmprepError, match=r"task\.zip holds no file to read"):
+        read_task(tmp_path / "task.zip")

@@ -58,7 +58,8 @@ def read_task(argument: str | Path) -> Task:
     """The task in "[NAME=]PATH": a file, or a folder or archive that holds just one."""
     name, found = named_files(argument)
     files = (member for file in found for member in unpacked(file, []))
-    file = next(files)
+    if (file := next(files, None)) is None:
+        raise LmprepError(f"{found[0].location.shown} holds no file to read; check the path")
     task = Task(name, file.location.shown, list(_examples(file)))
     if other := next(files, None):
         raise LmprepError(
