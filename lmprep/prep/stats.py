@@ -13,7 +13,7 @@ from lmprep.errors import LmprepError
 from lmprep.prep.corpus import CorpusManifest, Part, read_part
 from lmprep.prep.curation.columns import Columns, column_names
 from lmprep.prep.curation.expressions import Expression
-from lmprep.prep.curation.summary import GroupStats, Summary
+from lmprep.prep.curation.summary import GroupStats, Summary, as_text
 from lmprep.prep.inputs.options import all_of, as_list
 from lmprep.prep.texts import text_sizes
 from lmprep.progress import note, progress
@@ -52,7 +52,7 @@ class _Query:
         keys = columns.values(self.by, wanted)
         if keys.dtype.is_nested() or keys.dtype == pl.Binary:
             raise LmprepError(f"{self.by.shown} gives {keys.dtype}; group by a single value")
-        return keys.cast(pl.String).fill_null("null")
+        return as_text(keys).fill_null("null")
 
 
 def stats(

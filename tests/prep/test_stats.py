@@ -1,6 +1,7 @@
 """`stats`, beside numpy and a tally."""
 
 from collections import Counter
+from datetime import timedelta
 
 import numpy as np
 import pytest
@@ -54,3 +55,12 @@ def test_past_its_limits(corpus, monkeypatch, capsys):
         stats(corpus, by="score")
     with pytest.raises(LmprepError, match="did you mean 'words'"):
         stats(corpus, column="word")
+
+
+def test_durations_are_counted_and_grouped_as_text(tmp_path):
+    content = parquet({"text": ["a", "b", "c"], "took": [timedelta(days=n) for n in (1, 2, 1)]})
+    ingest(write(tmp_path / "a.parquet", content), tmp_path / "corpus", keep_field="took")
+    expected = {"P1D": 2, "P2D": 1}
+    assert stats(tmp_path / "corpus")["groups"]["a"]["columns"]["took"]["top"] == expected
+    groups = stats(tmp_path / "corpus", by="took")["groups"]
+    assert {name: group["documents"] for name, group in groups.items()} == expected

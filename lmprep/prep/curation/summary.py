@@ -36,12 +36,16 @@ def _stack(frames: list[pl.DataFrame]) -> pl.DataFrame:
     return pl.concat(frames, rechunk=False)
 
 
+def as_text(values: pl.Series) -> pl.Series:
+    if values.dtype == pl.Binary:
+        return values.bin.encode("hex")
+    return values.dt.to_string() if values.dtype == pl.Duration else values.cast(pl.String)
+
+
 def _labels(frame: pl.DataFrame) -> pl.DataFrame:
     while frame["value"].dtype == pl.List:
         frame = frame.filter(pl.col("value").list.len() > 0).explode("value")
-    values = frame["value"]
-    shown = values.bin.encode("hex") if values.dtype == pl.Binary else values.cast(pl.String)
-    labels = frame.with_columns(shown.str.head(_LABEL_CHARS)).drop_nulls("value")
+    labels = frame.with_columns(as_text(frame["value"]).str.head(_LABEL_CHARS)).drop_nulls("value")
     return labels.group_by(*_CELL, "value").agg(count=pl.len().cast(pl.Int64))
 
 
