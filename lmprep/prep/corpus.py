@@ -290,8 +290,7 @@ def read_part(
     """A batch per row group, of all columns unless some are named."""
     path = Path(folder) / part.file.path
     fix = "run the same `lmprep ingest` again (or `curate`) to remake it"
-    if fault := part.file.fault(Path(folder), contents=False):
-        raise LmprepError(f"{fault}; {fix}")
+    part.file.check(Path(folder), fix, contents=False)
     try:
         with pq.ParquetFile(path, pre_buffer=False, page_checksum_verification=True) as file:
             for number in range(file.num_row_groups):

@@ -17,7 +17,7 @@ from lmprep.prep.dry_run import RuleTrial, try_on_sample
 from lmprep.prep.groups import recurating
 from lmprep.prep.groups.changes import OverwriteError
 from lmprep.prep.groups.parts import flush_names, stray_files
-from lmprep.prep.inputs.options import Named, as_list, check_choice
+from lmprep.prep.inputs.options import Named, as_list
 from lmprep.prep.inputs.sources import find_inputs
 from lmprep.prep.updating import list_passed_over, report
 from lmprep.progress import warn
@@ -59,7 +59,6 @@ def curate(
     `where`, `filter`, `rules`, `exclude`, `dedup`, `bucket`. A second call resumes, or adds what
     `corpus` has gained. A `dry_run` tries the rules on a sample, and writes nothing.
     """
-    check_choice("--dedup", dedup, Dedup)
     folder = Path(corpus).resolve()
     if not dry_run and (out is None or Path(out).resolve() == folder):
         raise LmprepError("`curate` makes a new corpus; name another folder for it with -o")

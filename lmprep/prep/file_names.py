@@ -32,13 +32,15 @@ _RECORD_FORMATS: dict[str, Format] = {
     "tgz": "tar",
     "zip": "zip",
 }
-_MARKUP = ("md", "markdown", "rst")
-PROSE = ("txt", "text", "raw", "tokens", *_MARKUP)
-_BINARY = re.compile(
-    "7z|rar|lz4|br|jar|whl|pdf|epub|docx?|xlsx?|pptx?|od[tsp]|rtf|png|jpe?g|gif|webp|"
-    "bmp|ico|tiff?|mp[34]|wav|flac|ogg|mov|avi|ttf|otf|woff2?|py[cod]|so|dll|dylib|exe|[ao]|class|"
-    "bin|idx|pt|pth|ckpt|safetensors|onnx|np[yz]|pkl|pickle|h5|db|sqlite3?|orc|avro|crc|model|"
-    "deflate|snappy|lzo|lzma|lz|sz|z|mds|tfrecords?|lance|duckdb|mobi|djvu"
+MARKUP = ("md", "markdown", "rst")
+PROSE = ("txt", "text", "raw", "tokens", *MARKUP)
+NO_TEXT = (  # pictures, sound, fonts, programs, weights and token ids
+    "png|jpe?g|gif|webp|bmp|ico|tiff?|mp[34]|wav|flac|ogg|mov|avi|ttf|otf|woff2?|py[cod]|so|dll|"
+    "dylib|exe|[ao]|class|jar|whl|bin|idx|pt|pth|ckpt|safetensors|onnx|np[yz]|model|crc"
+)
+_BINARY = re.compile(  # also what may hold text, but cannot be read
+    f"{NO_TEXT}|7z|rar|lz4|br|pdf|epub|docx?|xlsx?|pptx?|od[tsp]|rtf|pkl|pickle|h5|db|sqlite3?|"
+    "orc|avro|deflate|snappy|lzo|lzma|lz|sz|z|mds|tfrecords?|lance|duckdb|mobi|djvu"
 )
 _LEFTOVER = re.compile(
     r"\..*|~\$.*|.*~|__macosx|__pycache__|_success|_temporary|_(common_)?metadata|"
@@ -92,7 +94,7 @@ def find_splits(formats: Mapping[str, Format]) -> tuple[list[str], list[str]]:
     of_code = {str(folder) for path in code for folder in PurePosixPath(path.lower()).parents}
     by_place: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
     for path, format in formats.items():
-        if path not in code and not (code and extensions.get(path) in _MARKUP):
+        if path not in code and not (code and extensions.get(path) in MARKUP):
             ordinary = of_code if format == "text" else set()
             for place, trains in _split_words(path, ordinary, strict=format == "text"):
                 by_place[place][0 if trains else 1].append(path)

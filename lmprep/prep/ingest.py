@@ -67,11 +67,6 @@ def ingest(
     with `prune`.
     """
     assumed_text, text_mode = text_mode != "file" and format is None, text_mode or "file"
-    options.check_choice("--text-mode", text_mode, TextMode)
-    options.check_choice("--dedup", dedup, Dedup)
-    options.check_choice("--on-error", on_error, OnError)
-    if format is not None:
-        options.check_choice("--format", format, Format)
     budget = None if max_bytes is None else parse_bytes(max_bytes)
     arguments = options.as_list(inputs)
     _check_values(arguments, val_fraction, min_chars, budget, text_mode, separator)

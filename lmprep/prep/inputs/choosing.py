@@ -8,16 +8,13 @@ from collections.abc import Iterable, Mapping
 
 from lmprep.errors import LmprepError, listed
 from lmprep.prep.corpus import Format
-from lmprep.prep.file_names import ARCHIVES, PROSE, FileName
+from lmprep.prep.file_names import ARCHIVES, MARKUP, NO_TEXT, PROSE, FileName
 from lmprep.prep.inputs.listing import Listing
 from lmprep.prep.readers.registry import sniff_format
 from lmprep.storage.remote import is_url
 from lmprep.storage.streams import Location
 
-_NO_TEXT = re.compile(  # pictures, sound, fonts, programs, weights, token ids and checksums
-    r"png|jpe?g|gif|webp|bmp|ico|tiff?|mp[34]|wav|flac|ogg|mov|avi|ttf|otf|woff2?|py[cod]|so|dll|"
-    r"dylib|exe|[ao]|class|jar|whl|bin|idx|pt|pth|ckpt|safetensors|onnx|np[yz]|model|crc|md5|sha\d+"
-)
+_NO_TEXT = re.compile(rf"{NO_TEXT}|md5|sha\d+")  # with checksums, which are no documents
 _READ_ME = re.compile(r"(?i:read_?me|licen[sc]e|copying)|(README|LICEN[SC]E|COPYING)[-_.].*")
 _TOOL_FILE = re.compile(
     r"dataset_?(card|dict|infos?)|checksums?|(md5|sha\d+)sums?|package(-lock)?|[tj]sconfig"
@@ -25,7 +22,6 @@ _TOOL_FILE = re.compile(
 _COMMON_WORD = re.compile(  # which a file of documents may be named too
     "notice|changelog|citation|authors|requirements|urls|state|_?metadata|manifest|schema|stats|config"
 )
-_MARKUP = ("md", "markdown", "rst")
 _SCRIPTS, _MOST_SCRIPTS = ("py", "sh", "ipynb", "yaml", "yml", "toml"), 2
 _ALSO_TEXT = ("text", "json", "csv", "tsv")  # what a source tree or a sidecar may be
 
@@ -99,7 +95,7 @@ def _choose(listing: Listing, formats: dict[str, Format], beside_data: bool) -> 
         )
     if not content:
         return formats
-    markup = any(FileName.of(path).extension in _MARKUP for path in content)
+    markup = any(FileName.of(path).extension in MARKUP for path in content)
     return {p: f for p, f in formats.items() if f == "text" and (markup or not _is_read_me(p))}
 
 

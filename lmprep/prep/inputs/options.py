@@ -3,7 +3,6 @@
 import codecs
 import os
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, get_args
 
 from lmprep.errors import LmprepError, suggest
 from lmprep.prep.conversations import TURNS_COLUMN
@@ -25,12 +24,6 @@ def as_list(values: Paths | None) -> list[str]:
         return [f"{name}={each}" for name, value in values.items() for each in as_list(value)]
     several = [values] if isinstance(values, str | os.PathLike) else values
     return [os.fspath(value) for value in several]
-
-
-def check_choice(flag: str, value: str, choices: Any) -> None:
-    """`choices` is a Literal type."""
-    if value not in get_args(choices):
-        raise LmprepError(f"unknown {flag} {value!r}; {suggest(str(value), get_args(choices))}")
 
 
 def check_encoding(name: str) -> str:

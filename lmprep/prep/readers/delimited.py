@@ -151,9 +151,10 @@ def _is_quoted(lines: Iterator[str], header: _Header) -> bool:
 
 
 def _rows(
-    section: FileSection, lines: Iterator[str], header: _Header, *, quoted: bool
+    section: FileSection, settings: ReadSettings, lines: Iterator[str], header: _Header
 ) -> Iterator[tuple[int, list[str] | Fault]]:
     """The rows below the header, each with the line that it starts on."""
+    quoted = header.delimiter != "\t" or _is_quoted(_open(section, settings)[1], header)
     reader = _reader(islice(lines, header.lines, None), header, quoted=quoted)
     while True:
         line = header.lines + reader.line_num + 1
@@ -249,8 +250,7 @@ def read(section: FileSection, settings: ReadSettings) -> Iterator[RawBatch]:
             return row[positions[fields.paths[0]]]
         return fields.text_of({name: row[n] for name, n in positions.items() if n < width})
 
-    quoted = header.delimiter != "\t" or _is_quoted(_open(section, settings)[1], header)
-    numbered, first_row = _rows(section, lines, header, quoted=quoted), 0
+    numbered, first_row = _rows(section, settings, lines, header), 0
     for rows, size in _record_batches(numbered, header, section.shown):
         texts = [row if isinstance(row, Fault) else text_of(row) for row in rows]
         columns = {
@@ -266,9 +266,8 @@ def whole_records(section: FileSection) -> Iterator[tuple[str, Any]]:
     head, lines = _open(section, settings)
     if (header := _find_header(head, section, [])) is None:
         return
-    quoted = header.delimiter != "\t" or _is_quoted(_open(section, settings)[1], header)
     names = header.names[: header.width]
-    for line, row in _rows(section, lines, header, quoted=quoted):
+    for line, row in _rows(section, settings, lines, header):
         if isinstance(row, Fault):
             yield f"line {line}", row
         elif _is_record(row, header):
