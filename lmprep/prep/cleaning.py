@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from lmprep.errors import LmprepError
 from lmprep.prep.corpus import FAULTS, ReadSettings
-from lmprep.prep.drops import drop_rows
+from lmprep.prep.drops import count_reasons, drop_rows
 from lmprep.prep.inputs.archives import unpacked
 from lmprep.prep.readers import decoding
 from lmprep.prep.readers.base import BinaryFileError, FileSection, RawBatch
@@ -206,8 +206,7 @@ class Cleaner:
         codes = np.select([dropped for _, dropped in drops], range(len(drops)), -1)
         codes[list(faults)] = [reasons.index(fault.reason) for fault in faults.values()]
         codes = codes[: len(batch)]
-        counts = np.bincount(codes[codes >= 0]).tolist()
-        self.dropped.update(dict(zip(reasons, counts, strict=False)))
+        self.dropped.update(count_reasons(reasons, codes))
         if self._on_drops:
             source = self._inputs[0].file.label.partition("/")[0]
             self._on_drops(drop_rows(source, batch, reasons, codes))

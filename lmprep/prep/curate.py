@@ -15,8 +15,8 @@ from lmprep.prep.curation.scorers import Scorer
 from lmprep.prep.documents import group_batches
 from lmprep.prep.dry_run import RuleTrial, try_on_sample
 from lmprep.prep.groups import recurating
-from lmprep.prep.groups.changes import OverwriteError
-from lmprep.prep.groups.parts import flush_names, stray_files
+from lmprep.prep.groups.changes import SHOWN, OverwriteError, refuse_lost_parts
+from lmprep.prep.groups.parts import finish_corpus, stray_files
 from lmprep.prep.inputs.options import Named, as_list
 from lmprep.prep.inputs.sources import find_inputs
 from lmprep.prep.updating import list_passed_over, report
@@ -139,7 +139,7 @@ def _update(
         if absent and not prune:
             raise OverwriteError(
                 f"{folder} holds documents of files that {job.corpus} lacks. Pass --prune to drop "
-                f"them, or choose another -o:{listed(absent, 12)}"
+                f"them, or choose another -o:{listed(absent, SHOWN)}"
             )
     tasks = list(recurating.curate_tasks(job, corpus, folder))
     is_small = len(tasks) < 2 or sum(task.text_bytes for task in tasks) < _WORTH_PROCESSES_BYTES
@@ -149,12 +149,12 @@ def _update(
         )
     made = recurating.curated_manifest(corpus, job.settings, groups)
     if old and not (replace or absent):
-        recurating.check_outcome(folder, old, made)
+        cause = f"the corpus that {folder} was made from has changed, or this is another"
+        refuse_lost_parts(old, made, cause)
     if not made.parts:
         report(made)
         raise LmprepError("no document is left; see what each rule drops with --dry-run")
-    flush_names(folder, made)
-    output.finish(made, stray_files(folder, made))
+    finish_corpus(output, made)
     return made
 
 

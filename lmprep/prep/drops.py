@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from lmprep.storage.files import flush, hash_file, scratch
-from lmprep.storage.manifests import FileRecord
+from lmprep.storage.files import scratch
+from lmprep.storage.manifests import FileRecord, name_by_contents
 
 LISTS_FOLDER = "lists"
 _SCHEMA = pa.schema(
@@ -27,6 +27,10 @@ def drop_rows(
     columns = [batch["file"].take(places), batch["row"].take(places)]
     why = pa.array(reasons, pa.string()).take(codes[places])
     return pa.record_batch([pa.repeat(source, len(places)), *columns, why], schema=_SCHEMA)
+
+
+def count_reasons(reasons: Sequence[str], codes: np.ndarray) -> dict[str, int]:
+    return dict(zip(reasons, np.bincount(codes[codes >= 0]).tolist(), strict=False))
 
 
 class ListWriter(ExitStack):
@@ -53,13 +57,8 @@ class ListWriter(ExitStack):
             return None
         self._writer.close()
         self._sink.close()
-        digest = hash_file(self._aside)
-        path = f"{LISTS_FOLDER}/{self._name}-{digest[:16]}.parquet"
-        file = FileRecord(path=path, size=self._aside.stat().st_size, hash=digest)
-        if file.fault(self._folder):
-            flush(self._aside)
-            self._aside.replace(self._folder / path)
-        return file
+        stem = f"{LISTS_FOLDER}/{self._name}"
+        return name_by_contents(self._aside, self._folder, stem, ".parquet")
 
     def _write_row_group(self) -> None:
         rows = pa.concat_batches(self._waiting)

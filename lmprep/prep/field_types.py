@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-_TEXT = (pa.string(), pa.large_string(), pa.string_view())
+STRINGS = (pa.string(), pa.large_string(), pa.string_view())
 
 
 def type_named(name: str) -> pa.DataType:
@@ -25,7 +25,7 @@ def type_name(type: pa.DataType) -> str:
         return type_name(type.value_type)
     if pa.types.is_list(type) or pa.types.is_large_list(type) or pa.types.is_fixed_size_list(type):
         return f"list<{type_name(type.value_type)}>"
-    name = "string" if type in _TEXT else str(type)
+    name = "string" if type in STRINGS else str(type)
     try:
         type_named(name)
     except ValueError:

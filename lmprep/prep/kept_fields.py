@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from lmprep.errors import LmprepError, suggest
 from lmprep.prep.corpus import CorpusSource, KeptField, ReadSettings
-from lmprep.prep.file_names import ARCHIVES, COLUMNAR
+from lmprep.prep.file_names import COLUMNAR
 from lmprep.prep.inputs.archives import unpacked
 from lmprep.prep.readers.base import SAMPLE_RECORDS, FileSection, InputFile, WiderTypeError
 from lmprep.prep.readers.fields import quoted_names, top_name
@@ -99,8 +99,7 @@ def _without_own_columns(found: _Findings) -> _Findings:
 
 def _with_records(files: Iterable[InputFile]) -> Iterator[InputFile]:
     for file in files:
-        members = unpacked(file, []) if file.format in ARCHIVES else [file]
-        yield from (member for member in members if member.format != "text")
+        yield from (member for member in unpacked(file, []) if member.format != "text")
 
 
 def _learn_types(file: InputFile, settings: ReadSettings, records: float) -> ReadSettings:

@@ -17,6 +17,13 @@ def text_buffers(texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     return np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]], bounds - bounds[0]
 
 
+def read_only_buffers(texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """`text_buffers` of one type, so that a kernel is compiled once."""
+    data, bounds = text_buffers(texts)
+    data.flags.writeable = False
+    return data, bounds
+
+
 def text_sizes(texts: pa.Array) -> np.ndarray:
     return np.diff(text_buffers(texts)[1])
 

@@ -6,9 +6,9 @@ from lmprep.errors import LmprepError, listed
 from lmprep.prep.corpus import CorpusManifest, CorpusSource, Group
 from lmprep.prep.file_names import ARCHIVES, COLUMNAR
 from lmprep.prep.groups.building import CorpusBuilder
-from lmprep.prep.groups.changes import OverwriteError, Rerun
+from lmprep.prep.groups.changes import SHOWN, OverwriteError, Rerun
 from lmprep.prep.groups.layout import Slot, lay_out
-from lmprep.prep.groups.parts import flush_names, stray_files
+from lmprep.prep.groups.parts import finish_corpus, stray_files
 from lmprep.prep.groups.survey import InputSurvey, identify
 from lmprep.prep.inputs.archives import samples
 from lmprep.prep.inputs.sources import FoundInputs
@@ -20,7 +20,6 @@ from lmprep.storage.manifests import FileRecord, write_blocks
 from lmprep.storage.output_folder import OutputFolder
 from lmprep.workers import Engine, task_runner, usable_cores
 
-SHOWN = 12  # lines of each kind of notice
 _WORTH_PROCESSES_BYTES = 16 << 20
 
 
@@ -52,8 +51,7 @@ def update(
     _require_documents(built)
     _report_absent(rerun)
     manifest = _described(built, rerun, found, exclusions, output)
-    flush_names(folder, manifest)  # a damaged part may be remade under the same manifest
-    output.finish(manifest, stray_files(folder, manifest))
+    finish_corpus(output, manifest)  # a damaged part may be remade under the same manifest
     return manifest
 
 
@@ -206,8 +204,12 @@ def _require_documents(manifest: CorpusManifest) -> None:
     raise LmprepError(f"the inputs hold no document to keep:{listed(causes, SHOWN)}")
 
 
+def _tally(dropped: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {reason}" for reason, count in dropped.items())
+
+
 def _why_no_documents(group: Group) -> Iterator[str]:
-    dropped = ", ".join(f"{count:,} {reason}" for reason, count in group.counts.dropped.items())
+    dropped = _tally(group.counts.dropped)
     for each in group.inputs:
         if each.size == 0:
             yield f"{each.file} is empty (0 bytes); fetch or save it again"
@@ -234,7 +236,7 @@ def report(manifest: CorpusManifest) -> None:
         warn(line)
     for name, counts in manifest.own_counts().items():
         if not counts["kept"]:
-            dropped = ", ".join(f"{n:,} {reason}" for reason, n in counts["dropped"].items())
+            dropped = _tally(counts["dropped"])
             warn(f"the source {name!r} has no documents ({dropped or 'no records'})")
         for condition, count in counts.get("nulls", {}).items():
             note(f"{name}: the condition `{condition}` was null, and so false, {count:,} times")

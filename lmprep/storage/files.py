@@ -107,10 +107,10 @@ def write_atomic(path: Path, content: bytes | str) -> None:
         aside.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
-def write_receipt(path: Path, content: str) -> None:
+def write_receipt(path: Path, content: bytes | str) -> None:
     """`write_atomic` without waiting for the disk. Take a damaged receipt for a missing one."""
     with scratch(path) as aside:
-        aside.write_bytes(content.encode())
+        aside.write_bytes(content.encode() if isinstance(content, str) else content)
         aside.replace(path)
 
 

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 from lmprep.errors import LmprepError
 from lmprep.storage.files import (
     LOCK_NAME,
+    flush,
     hash_file,
     hash_json,
     new_hash,
@@ -58,6 +59,16 @@ def write_blocks(folder: Path, path: str, blocks: Iterable[bytes | memoryview]) 
             digest.update(block)
             size += file.write(block)
     return FileRecord(path=path, size=size, hash=digest.hexdigest())
+
+
+def name_by_contents(aside: Path, folder: Path, stem: str, suffix: str) -> FileRecord:
+    """Move a finished file into `folder`, unless it is there. The caller flushes its new name."""
+    digest = hash_file(aside)
+    file = FileRecord(path=f"{stem}-{digest[:16]}{suffix}", size=aside.stat().st_size, hash=digest)
+    if file.fault(folder):
+        flush(aside)
+        aside.replace(folder / file.path)
+    return file
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -143,7 +143,7 @@ class Expression:
 
     def values(self, columns: Mapping[str, pl.Series], rows: int) -> pl.Series:
         """One for each row. NaN counts as null, where polars would rank it above every number."""
-        names = {name: f"c{number}" for number, name in enumerate(self.columns)}
+        names = self._aliases
         given = [_without_nan(columns[name]).alias(alias) for name, alias in names.items()]
         frame = pl.DataFrame([*given, pl.Series("each", np.zeros(rows, np.int8))])
         query = f"SELECT each, ({self._numbered_sql}) AS value FROM self"  # so a constant repeats
@@ -179,8 +179,12 @@ class Expression:
         return values.cast(pl.Boolean)
 
     @cached_property
+    def _aliases(self) -> dict[str, str]:
+        return {name: f"c{number}" for number, name in enumerate(self.columns)}
+
+    @cached_property
     def _numbered_sql(self) -> str:
-        return self._sql({name: f"c{number}" for number, name in enumerate(self.columns)})
+        return self._sql(self._aliases)
 
     def _sql(self, replacements: Mapping[str, str]) -> str:
         return " ".join(replacements[t.column] if t.column else t.text for t in self._tokens)

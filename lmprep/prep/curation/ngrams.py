@@ -13,7 +13,7 @@ import pyarrow as pa
 import xxhash
 
 from lmprep.prep.compiling import compiled, unsigned
-from lmprep.prep.texts import text_buffers
+from lmprep.prep.texts import read_only_buffers
 
 SIGNATURE_LENGTH = 120
 
@@ -98,9 +98,8 @@ def ngram_hashes(texts: pa.Array, n: int, *, short_too: bool) -> tuple[np.ndarra
 
     With `n` = 0 they are the hashes of the words, of which those of n-grams are made.
     """
-    view, bounds = text_buffers(texts)
-    view.flags.writeable = False  # one type, so one compilation
-    return _hash_ngrams(view, bounds, _letters(), n, short_too)
+    data, bounds = read_only_buffers(texts)
+    return _hash_ngrams(data, bounds, _letters(), n, short_too)
 
 
 def word_places(text: bytes) -> tuple[np.ndarray, np.ndarray]:

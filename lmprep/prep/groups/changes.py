@@ -10,13 +10,19 @@ from lmprep.prep.groups.layout import Slot
 from lmprep.prep.groups.survey import InputSurvey
 from lmprep.prep.readers.base import InputFile
 
-_SHOWN = 12
+SHOWN = 12  # lines of each kind of notice
 _FLAGS = {"text_fields": "--text-field", "kept_fields": "--keep-field"}
-_WAYS_OUT = "Pass --replace to overwrite it (runs on it may not resume), or choose another -o"
+WAYS_OUT = "Pass --replace to overwrite it (runs on it may not resume), or choose another -o"
 
 
 class OverwriteError(LmprepError):
     """The command would change what is stored, and was not told that it may."""
+
+
+def refuse_lost_parts(old: CorpusManifest, new: CorpusManifest, cause: str) -> None:
+    kept = {part.file.path for part in new.parts}
+    if lost := [part.file.path for part in old.parts if part.file.path not in kept]:
+        raise OverwriteError(f"{cause}. {WAYS_OUT}. These parts would change:{listed(lost, SHOWN)}")
 
 
 def _option(name: str, value: object) -> str:
@@ -73,7 +79,7 @@ class Rerun:
                 "these inputs differ from the files that were stored under their names",
                 [stored[label][1] for label in changed],
                 ". To add files of the same names, give them another NAME=, or name the source's "
-                f"earlier paths first:{listed(changed, _SHOWN)}",
+                f"earlier paths first:{listed(changed, SHOWN)}",
             )
 
     def check_renames(self, survey: InputSurvey, bare_folders: set[str]) -> None:
@@ -101,19 +107,15 @@ class Rerun:
         if moved and not self.prune:
             raise OverwriteError(
                 f"{self.folder} already holds these files under other names. Give them their old "
-                f"names, or pass --prune to drop the old ones:{listed(moved, _SHOWN)}"
+                f"names, or pass --prune to drop the old ones:{listed(moved, SHOWN)}"
             )
 
     def check_outcome(self, new: CorpusManifest) -> None:
         """The last guard, for what shows only once read, such as a reader's newer rules."""
         if self.replace or (self.prune and any(map(self.absent, self.old.groups))):
             return
-        kept = {part.file.path for part in new.parts}
-        if lost := [part.file.path for part in self.old.parts if part.file.path not in kept]:
-            raise OverwriteError(
-                f"this command would now write other documents than {self.folder} holds. "
-                f"{_WAYS_OUT}. These parts would change:{listed(lost, _SHOWN)}"
-            )
+        cause = f"this command would now write other documents than {self.folder} holds"
+        refuse_lost_parts(self.old, new, cause)
 
     def unsurveyed(self, slots: list[Slot]) -> list[Slot]:
         """The files that are in no slot, as they share a stored group with an absent one."""
@@ -131,12 +133,12 @@ class Rerun:
     def _allow(self, change: str, groups: list[Group], more: str = "") -> None:
         """Refuse, unless `groups` may be read again, and can be."""
         if not self.replace:
-            raise OverwriteError(f"in {self.folder}, {change}. {_WAYS_OUT}{more}")
+            raise OverwriteError(f"in {self.folder}, {change}. {WAYS_OUT}{more}")
         absent = list({each.file: None for group in groups for each in self.absent(group)})
         if absent and not self.prune:
             raise OverwriteError(
                 f"in {self.folder}, {change}, and to redo that takes files that are not among the "
-                f"inputs. Name them too, or pass --prune to drop them:{listed(absent, _SHOWN)}"
+                f"inputs. Name them too, or pass --prune to drop them:{listed(absent, SHOWN)}"
             )
 
 

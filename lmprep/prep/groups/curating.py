@@ -19,7 +19,7 @@ from lmprep.prep.curation.columns import Columns
 from lmprep.prep.curation.curator import CurateJob, Curator
 from lmprep.prep.curation.expressions import Expression
 from lmprep.prep.documents import group_batches
-from lmprep.prep.drops import ListWriter, drop_rows, read_list
+from lmprep.prep.drops import ListWriter, count_reasons, drop_rows, read_list
 from lmprep.prep.groups.parts import (
     ROW_GROUP_BYTES,
     Destination,
@@ -85,9 +85,8 @@ class _Pass(ExitStack):
     def drop(self, batch: pa.RecordBatch, reasons: list[str], codes: np.ndarray) -> np.ndarray:
         """Count and list the documents with a code. Returns which stay."""
         self._seen += len(batch)
-        counts = np.bincount(codes[codes >= 0]).tolist()
-        self._dropped.update(dict(zip(reasons, counts, strict=False)))
-        if counts:
+        if counts := count_reasons(reasons, codes):
+            self._dropped.update(counts)
             self._drop_list.add(drop_rows(self._start.source, batch, reasons, codes))
         return codes < 0
 

@@ -15,7 +15,7 @@ import xxhash
 
 from lmprep.prep.corpus import WORK_FOLDER, Part, read_part
 from lmprep.prep.texts import text_hashes
-from lmprep.storage.files import scratch
+from lmprep.storage.files import write_receipt
 from lmprep.workers import Runner
 
 KEYS_AT_ONCE = 1 << 23
@@ -33,9 +33,7 @@ def _path(folder: Path, part: Part) -> Path:
 def save_keys(folder: Path, part: Part, keys: Sequence[np.ndarray]) -> None:
     """With a checksum in place of a wait for the disk."""
     content = np.concatenate(keys).tobytes()
-    with scratch(path := _path(folder, part)) as aside:
-        aside.write_bytes(xxhash.xxh3_64_digest(content) + content)
-        aside.replace(path)
+    write_receipt(_path(folder, part), xxhash.xxh3_64_digest(content) + content)
 
 
 def _are_saved(folder: Path, part: Part) -> bool:

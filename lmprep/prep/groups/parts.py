@@ -16,7 +16,8 @@ from lmprep.prep.drops import LISTS_FOLDER
 from lmprep.prep.groups.keys import save_keys, text_keys
 from lmprep.prep.texts import text_buffers, text_hashes, text_sizes
 from lmprep.storage.files import STAGING_SUFFIX, flush, hash_file, scratch
-from lmprep.storage.manifests import FileRecord
+from lmprep.storage.manifests import name_by_contents
+from lmprep.storage.output_folder import OutputFolder
 
 ROW_GROUP_BYTES = 4 << 20
 PART_ROW_GROUPS = 24
@@ -112,12 +113,9 @@ class SplitWriter(ExitStack):
         writer.close()
         self._writer = None
         self._sink.close()
-        where, digest = self._destination, hash_file(self._aside)
-        path = f"{self._folder}/{where.number:05}-{len(self.parts):03}-{digest[:16]}.parquet"
-        file = FileRecord(path=path, size=self._aside.stat().st_size, hash=digest)
-        if file.fault(where.folder):
-            flush(self._aside)
-            self._aside.replace(where.folder / path)  # `flush_names` follows
+        where = self._destination
+        stem = f"{self._folder}/{where.number:05}-{len(self.parts):03}"
+        file = name_by_contents(self._aside, where.folder, stem, ".parquet")
         self.close()
         self.parts.append(
             Part(
@@ -156,10 +154,11 @@ def write_parts(batches: Iterable[pa.RecordBatch], destination: Destination) -> 
         return train.finish() + val.finish()
 
 
-def flush_names(folder: Path, manifest: CorpusManifest) -> None:
-    """Once for each folder of files, before a manifest lists them: tasks need not each wait."""
-    for holder in {(folder / file.path).parent for file in manifest.stored_files()}:
+def finish_corpus(output: OutputFolder[CorpusManifest], manifest: CorpusManifest) -> None:
+    """Names reach the disk here, before a manifest lists them, so that tasks need not each wait."""
+    for holder in {(output.folder / file.path).parent for file in manifest.stored_files()}:
         flush(holder)
+    output.finish(manifest, stray_files(output.folder, manifest))
 
 
 def stray_files(folder: Path, manifest: CorpusManifest) -> Iterator[Path]:

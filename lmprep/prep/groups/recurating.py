@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from itertools import takewhile
 from pathlib import Path
 
-from lmprep.errors import listed
 from lmprep.prep.corpus import CorpusManifest, CurateSettings, Curation, Group
 from lmprep.prep.curation.curator import CurateJob
-from lmprep.prep.groups.changes import OverwriteError
+from lmprep.prep.groups.changes import WAYS_OUT, OverwriteError
 from lmprep.prep.groups.curating import CurateTask, DropCopiesTask
 from lmprep.prep.groups.held_out import REASONS, separate_splits
 from lmprep.prep.groups.layout import Slot
@@ -16,7 +15,6 @@ from lmprep.prep.groups.tasks import is_intact
 from lmprep.storage.files import hash_json
 from lmprep.workers import Runner
 
-_WAYS_OUT = "Pass --replace to overwrite it (runs on it may not resume), or choose another -o"
 _FLAGS = {
     "edits": "--edit",
     "scores": "--score",
@@ -39,25 +37,16 @@ def curate_tasks(job: CurateJob, corpus: CorpusManifest, out: Path) -> Iterator[
 
 def check_settings(folder: Path, old: CorpusManifest, settings: CurateSettings) -> None:
     if old.curation is None:
-        raise OverwriteError(f"{folder} was made by `lmprep ingest`. {_WAYS_OUT}")
+        raise OverwriteError(f"{folder} was made by `lmprep ingest`. {WAYS_OUT}")
     before, now = old.curation.settings.plain(), settings.plain()
     if flags := [_FLAGS.get(name, f"--{name}") for name in now if now[name] != before[name]]:
-        raise OverwriteError(f"{folder} was made with another {' and '.join(flags)}. {_WAYS_OUT}")
+        raise OverwriteError(f"{folder} was made with another {' and '.join(flags)}. {WAYS_OUT}")
 
 
 def absent_inputs(old: CorpusManifest, corpus: CorpusManifest) -> list[str]:
     """The files that `old` was made from, and that `corpus` no longer has."""
     present = {each.file for group in corpus.groups for each in group.inputs}
     return sorted({each.file for group in old.groups for each in group.inputs} - present)
-
-
-def check_outcome(folder: Path, old: CorpusManifest, new: CorpusManifest) -> None:
-    kept = {part.file.path for part in new.parts}
-    if lost := [part.file.path for part in old.parts if part.file.path not in kept]:
-        raise OverwriteError(
-            f"the corpus that {folder} was made from has changed, or this is another. "
-            f"{_WAYS_OUT}. These parts would change:{listed(lost, 12)}"
-        )
 
 
 def _reusable(tasks: list[CurateTask], old: list[Group]) -> _Made:

@@ -15,7 +15,6 @@ from lmprep.prep.readers import decoding
 from lmprep.prep.readers.fields import Value, value_at
 from lmprep.storage.streams import Location, read_blocks, read_span
 
-STRINGS = (pa.string(), pa.large_string(), pa.string_view())
 SAMPLE_RECORDS = 1000  # how many records are searched for the text field
 _CONTROLS = bytes(set(range(32)) - set(b"\b\t\n\v\f\r\x1a\x1b"))
 

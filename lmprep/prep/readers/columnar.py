@@ -11,7 +11,8 @@ import pyarrow.parquet as pq
 
 from lmprep.errors import LmprepError
 from lmprep.prep.corpus import ReadSettings
-from lmprep.prep.readers.base import STRINGS, FileSection, RawBatch, kept_column
+from lmprep.prep.field_types import STRINGS
+from lmprep.prep.readers.base import FileSection, RawBatch, kept_column
 from lmprep.prep.readers.chat import record_fields
 from lmprep.prep.readers.fields import Fault, TextFields, Value, no_such_field, top_name, value_at
 from lmprep.storage.streams import BLOCK_BYTES, compression_of, read_blocks, refuse_lfs_pointer

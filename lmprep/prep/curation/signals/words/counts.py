@@ -19,10 +19,10 @@ from lmprep.prep.curation.signals.words.characters import (
 from lmprep.prep.curation.signals.words.splitting import (
     STARTS_LINE,
     Words,
-    read_only_buffers,
     split_words,
     word_length,
 )
+from lmprep.prep.texts import read_only_buffers
 
 STOP_WORDS = "the be to of and that have with"
 

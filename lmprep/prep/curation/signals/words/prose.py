@@ -14,7 +14,8 @@ from lmprep.prep.curation.signals.words.characters import (
     kernel,
     read_character,
 )
-from lmprep.prep.curation.signals.words.splitting import read_only_buffers, room_for
+from lmprep.prep.curation.signals.words.splitting import room_for
+from lmprep.prep.texts import read_only_buffers
 
 _EACH_BYTE, _HIGH_BITS = 0x0101010101010101, 0x8080808080808080
 _trailing_zeros: Any = numbers.trailing_zeros

@@ -19,7 +19,7 @@ from lmprep.prep.curation.signals.words.characters import (
 )
 from lmprep.prep.curation.signals.words.cuts import CUT, cut_words
 from lmprep.prep.curation.signals.words.irregular import WORD, hashed, irregular_table, word_ends
-from lmprep.prep.texts import text_buffers
+from lmprep.prep.texts import read_only_buffers
 
 # From the top, a word has 32 bits of hash, 27 of length, STARTS_LINE, and its characters' kinds.
 STARTS_LINE = 1 << 4
@@ -33,13 +33,6 @@ class Words:
 
     words: np.ndarray
     starts: np.ndarray
-
-
-def read_only_buffers(texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """`text_buffers` of one type, so that a kernel is compiled once."""
-    data, bounds = text_buffers(texts)
-    data.flags.writeable = False
-    return data, bounds
 
 
 def room_for(count: int, dtype: type) -> np.ndarray:
