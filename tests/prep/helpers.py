@@ -1,5 +1,7 @@
 """Writing inputs and reading corpora back."""
 
+import csv
+import io
 import json
 import random
 
@@ -11,6 +13,7 @@ from lmprep.errors import LmprepError
 from lmprep.prep.documents import iter_documents
 from lmprep.prep.ingest import ingest
 
+BOM = b"\xef\xbb\xbf"
 A, B, C = (b'{"text":"%s"}\n' % word for word in (b"alpha", b"beta", b"gamma"))
 
 
@@ -22,6 +25,12 @@ def write(path, content):
 
 def jsonl(texts, field="text"):
     return "".join(json.dumps({field: text}) + "\n" for text in texts).encode()
+
+
+def as_csv(rows, **dialect):
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows(rows)
+    return text.getvalue()
 
 
 def parquet(columns, **options):
