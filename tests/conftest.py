@@ -28,7 +28,7 @@ settings.load_profile("lmprep")
 # They are known by their file's name, by their own, or by `@pytest.mark.slow`.
 SLOW_FILES = re.compile(
     "test_(reruns|faults|ranks|ray|remote|install|trackers|report|other_libraries"
-    "|compiled|tally|training|running|mix|pipeline|mirror|held_out|json_pieces|machine|curate"
+    "|compiled|tally|training|running|mix|pipeline|held_out|json_pieces|machine|curate"
     "|compare|published|pinned|trace|mishaps|choosing|standing_alone|ready_recipes|exporting"
     "|gpu_paths|saving|conversations|find|contract|script_checkpoints|patterns|stored)"
 )

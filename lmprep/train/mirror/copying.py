@@ -1,7 +1,8 @@
 """One copy: a snapshot of the run folder, and the changes that make a mirror equal to it."""
 
+import fnmatch
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,8 +23,9 @@ from lmprep.train.mirror.contents import MirrorContents, path_in_run
 from lmprep.train.monitor.trackers import ID_FILE
 
 # In the order of copying. An event is there before it takes effect, as in the run.
-RUN_FILES = (
+_RUN_FILES = (
     EVENTS_NAME,
+    "withheld-????????????.jsonl",
     MANIFEST_NAME,
     RECIPE_NAME,
     BESIDE_USERS_NAME,
@@ -31,6 +33,15 @@ RUN_FILES = (
     UNDONE_NAME,
     METRICS_NAME,
 )
+
+
+def run_files(folder: Path) -> list[str]:
+    return run_files_among([path.name for path in folder.iterdir()])
+
+
+def run_files_among(names: Collection[str]) -> list[str]:
+    """What lmprep keeps beside a run's checkpoints."""
+    return [name for pattern in _RUN_FILES for name in fnmatch.filter(names, pattern)]
 
 
 def _link(source: Path, target: Path) -> None:
@@ -45,8 +56,8 @@ def take_snapshot(run: Path, snapshot: Path) -> None:
     snapshot.mkdir()
     recipes = [file.path for file in RunManifest.read(run).stored_files() if not file.fault(run)]
     users = {RECIPE_NAME, BESIDE_USERS_NAME} - set(recipes)  # they may hold credentials
-    for name in RUN_FILES:
-        if name not in users and (run / name).exists():
+    for name in run_files(run):
+        if name not in users:
             shutil.copyfile(run / name, snapshot / name)
     for checkpoint in list_checkpoints(run):
         for path in sorted(checkpoint.rglob("*")):
@@ -106,7 +117,7 @@ def changes_for(
     for step in sorted(files.keys() - held.keys(), reverse=True):
         yield from (FileChange(path, None) for path in files[step])
 
-    paths = [name for name in RUN_FILES if (snapshot / name).exists()]
+    paths = run_files(snapshot)
     if not mirror.run:  # without its manifest, the mirror would look like somebody's files
         paths.sort(key=lambda name: name != MANIFEST_NAME)
     for step, saved in checkpoints.items():

@@ -37,7 +37,7 @@ from lmprep.train.mirror.contents import (
     at_start,
     read_contents,
 )
-from lmprep.train.mirror.copying import RUN_FILES
+from lmprep.train.mirror.copying import run_files, run_files_among
 from lmprep.train.starting import TrainRequest
 
 # Their keys suit a run to its machine, or only watch it. The budget and the batch are in the plan.
@@ -144,9 +144,8 @@ def _recipe_faults(request: TrainRequest, run: RunManifest, step: int, amended: 
 
 def _download(store: Store, contents: MirrorContents, draft: Path) -> int:
     """The logs and every whole checkpoint, since a rollback may need any. Gives the last step."""
-    run_files = [name for name in RUN_FILES if name in contents.sizes]
-    files = contents.checkpoint_files()
-    paths = run_files + [path for step in contents.checkpoints for path in files[step]]
+    at_top, files = run_files_among(contents.sizes), contents.checkpoint_files()
+    paths = at_top + [path for step in contents.checkpoints for path in files[step]]
 
     with progress("restore", sum(contents.sizes[path] for path in paths), "bytes") as advance:
 
@@ -155,7 +154,7 @@ def _download(store: Store, contents: MirrorContents, draft: Path) -> int:
                 _get(store, path, draft)
                 advance(contents.sizes[path])
 
-        fetch(run_files)
+        fetch(at_top)
         whole = [
             step
             for step in sorted(contents.checkpoints)
@@ -199,7 +198,7 @@ def _move_in(draft: Path, out: Path) -> None:
     """The manifest first and the checkpoints last, so that after a kill the restore is repeated."""
     for path in draft.rglob("*"):
         flush(path)
-    for name in (MANIFEST_NAME, *RUN_FILES):
+    for name in (MANIFEST_NAME, *run_files(draft)):
         is_users = name in (RECIPE_NAME, BESIDE_USERS_NAME) and (out / name).exists()
         if (draft / name).exists() and not is_users:
             (draft / name).replace(out / name)
