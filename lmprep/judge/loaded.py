@@ -11,7 +11,7 @@ from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.errors import LmprepError
 from lmprep.models.base import LanguageModel
 from lmprep.train.checkpoints import stored_model
-from lmprep.train.devices.parallel import DTYPES, choose_precision
+from lmprep.train.devices.parallel import choose_precision, computing_in
 from lmprep.train.devices.world import World
 from lmprep.train.evaluation.continuations import ContinuationScorer
 from lmprep.train.evaluation.held_out_loss import Scorer
@@ -48,8 +48,7 @@ class LoadedRun(NamedTuple):
 def loaded(run: StoredRun, world: World) -> Iterator[LoadedRun]:
     """In evaluation mode and the device's precision."""
     model = stored_model(run.require("weights"), run.curriculum).to(world.device)
-    dtype = DTYPES[choose_precision("auto", world.device)]
-    with torch.no_grad(), torch.autocast(world.device.type, dtype, enabled=dtype != torch.float32):
+    with torch.no_grad(), computing_in(choose_precision("auto", world.device), world.device):
         yield LoadedRun(model, run.curriculum, world)
 
 

@@ -7,16 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from lmprep.models.base import LanguageModel
 from lmprep.models.pretrained_weights import fitting_weights
 from lmprep.models.registry import FAMILIES, resolve_model, settings_class
 from lmprep.models.settings import ModelSettings
+from lmprep.models.weights import Weights
 
 FAMILY_KEY = "lmprep_family"  # in an exported config.json, if the architecture does not tell
 
-Weights = dict[str, Tensor]
 # (settings, weights, seq_len) -> the contents of `config.json`, and the weights renamed.
 Converter = Callable[[Any, Weights, int], tuple[dict[str, Any], Weights]]
 

@@ -11,8 +11,9 @@ from torch import nn
 
 from lmprep.errors import LmprepError
 from lmprep.models.pretrained import find_config, find_file, is_plain_export, local_path
-from lmprep.models.script_checkpoints import StoredWeights, Weights, script_weights
+from lmprep.models.script_checkpoints import StoredWeights, script_weights
 from lmprep.models.settings import ModelSettings
+from lmprep.models.weights import Weights, distinct_weights
 from lmprep.storage.files import read_json
 from lmprep.storage.manifests import MANIFEST_NAME, FileRecord
 
@@ -65,16 +66,9 @@ def _stored_weights(settings: ModelSettings, pretrained: str, folder: Path) -> S
     return StoredWeights(import_module(f"lmprep.models.{settings.family}.hf").our_weights(weights))
 
 
-def _own_weights(model: nn.Module) -> Weights:
-    """Tied weights come once, under their first name, as they are stored."""
-    first: dict[int, str] = {}
-    state = model.state_dict(keep_vars=True)
-    return {name: t for name, t in state.items() if first.setdefault(id(t), name) == name}
-
-
 def fitting_weights(model: nn.Module, settings: ModelSettings, recipe_folder: Path) -> Weights:
     """The stored weights, which must match those of `model` in name and shape."""
-    pretrained, needed = str(settings.pretrained), _own_weights(model)
+    pretrained, needed = str(settings.pretrained), distinct_weights(model)
     # This also refuses a model of another family.
     keys = "".join(f"{key}; " for key in settings.unlike_pretrained(recipe_folder))
     stored, their_names = _stored_weights(settings, pretrained, recipe_folder)
@@ -92,5 +86,5 @@ def fitting_weights(model: nn.Module, settings: ModelSettings, recipe_folder: Pa
 @torch.no_grad()
 def load_pretrained(model: nn.Module, settings: ModelSettings, recipe_folder: Path) -> None:
     stored = fitting_weights(model, settings, recipe_folder)
-    for name, tensor in _own_weights(model).items():
+    for name, tensor in distinct_weights(model).items():
         tensor.copy_(stored[name])

@@ -19,8 +19,7 @@ import torch
 from torch import Tensor
 
 from lmprep.errors import LmprepError
-
-Weights = dict[str, Tensor]
+from lmprep.models.weights import Weights
 
 _WRAPPERS = re.compile(r"^module\.|_orig_mod\.")  # what DDP and `torch.compile` add to names
 

@@ -12,7 +12,6 @@ from lmprep.storage.records import Record, added
 RecipeTables = dict[str, dict[str, Any]]
 
 BASE_WIDTH = 128  # default rates are given at this width, and fall as a power of the real one
-LAYERWISE_SGD_DEFAULTS = {"momentum": 0.9, "normalise": "model"}
 
 # By family: what a stored run did that has no value for a key.
 _BEFORE_THE_KEY: dict[str, dict[str, Any]] = {"symboliclight": {"silent_gradient": True}}
@@ -134,7 +133,7 @@ class ModelSettings(Record):
         if name == "muon":
             optimizer |= {"lr": 0.01, "embedding_lr": adam, "head_lr": adam}
         if name == "layerwise_sgd":
-            optimizer |= LAYERWISE_SGD_DEFAULTS
+            optimizer |= {"momentum": 0.9, "normalise": "model"}
         schedule = {"name": "cosine", "warmup_steps": min(steps // 20, 2000), "min_lr_ratio": 0.1}
         return {"optimizer": optimizer, "schedule": schedule}
 

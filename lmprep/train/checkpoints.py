@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from threading import Event
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -28,6 +28,7 @@ from lmprep.curriculum.recipe.training_settings import CheckpointSettings
 from lmprep.errors import LmprepError
 from lmprep.models.base import LanguageModel
 from lmprep.models.building import build_model
+from lmprep.models.weights import distinct_weights, stored_names
 from lmprep.shards.manifest import TOKENIZER_FOLDER
 from lmprep.storage.files import STAGING_SUFFIX, StrPath, staged
 from lmprep.storage.manifests import MANIFEST_NAME, FileRecord
@@ -51,12 +52,6 @@ def new_model(curriculum: Curriculum) -> LanguageModel:
     )
 
 
-def _first_names(tensors: dict[str, Tensor]) -> dict[str, str]:
-    """For each name, the one under which its tensor is stored: tied weights are stored once."""
-    first: dict[int, str] = {}
-    return {name: first.setdefault(id(tensor), name) for name, tensor in tensors.items()}
-
-
 def _copied(tensor: Tensor, room: Tensor | None) -> Tensor:
     if room is None or (room.shape, room.dtype) != (tensor.shape, tensor.dtype):
         room = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
@@ -77,10 +72,8 @@ def gather_tensors(learner: Learner, spent: Files) -> Files:
                 kept[name] = _copied(tensor, rooms.pop(name, None))
         return kept
 
-    state = learner.model.state_dict(keep_vars=True)
-    names = dict.fromkeys(_first_names(state).values())
     files = {
-        MODEL_NAME: collect(MODEL_NAME, ((name, state[name]) for name in names)),
+        MODEL_NAME: collect(MODEL_NAME, distinct_weights(learner.model).items()),
         OPTIMIZER_NAME: collect(OPTIMIZER_NAME, learner.optimizers.state()),
     }
     if learner.carries_state:
@@ -106,7 +99,7 @@ def write_checkpoint(
             if abandoned.is_set():
                 raise CancelledError
             try:
-                save_file(tensors, aside / name)
+                write_tensors(aside / name, tensors)
             except SafetensorError as error:
                 raise LmprepError(
                     f"cannot write {path / name} ({error}); if the disk is full, free some space "
@@ -116,8 +109,14 @@ def write_checkpoint(
             files=[FileRecord.of(aside, name) for name in files],
             tokenizer=tokenizer.save(aside / TOKENIZER_FOLDER) if tokenizer else None,
         ).write(aside)
-        for name in files:  # safetensors makes its files private, whatever the umask
-            shutil.copymode(aside / MANIFEST_NAME, aside / name)
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor], **options: Any) -> None:
+    """With the mode of any new file: safetensors makes its own private, whatever the umask."""
+    path.touch()
+    mode = path.stat().st_mode
+    save_file(tensors, path, **options)
+    path.chmod(mode)
 
 
 def read_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
@@ -129,7 +128,7 @@ def read_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
 def load_weights(model: LanguageModel, checkpoint: Path) -> None:
     """Strictly: every name and shape must agree."""
     wanted = model.state_dict(keep_vars=True)
-    names, loaded = _first_names(wanted), {}
+    names, loaded = stored_names(wanted), {}
 
     def misfit(detail: str) -> LmprepError:
         return LmprepError(

@@ -11,6 +11,7 @@ from lmprep.curriculum.recipe.idle_keys import tied_head_fault
 from lmprep.curriculum.recipe.training_settings import OptimizerSettings
 from lmprep.errors import LmprepError
 from lmprep.models.base import LanguageModel
+from lmprep.models.weights import parameter_count
 from lmprep.progress import note, warn
 from lmprep.train import checkpoints
 from lmprep.train.devices.parallel import Parallel
@@ -19,10 +20,6 @@ from lmprep.train.learner import Learner, seed_torch
 from lmprep.train.optim.optimizers import Optimizers, choose_optimizer, device_bytes
 from lmprep.train.starting import StartingPoint
 from lmprep.units import format_bytes, format_count
-
-
-def parameter_count(model: torch.nn.Module) -> int:
-    return sum(parameter.numel() for parameter in model.parameters())
 
 
 def vocabulary_weights(model: LanguageModel) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """What `train` returns, read back from the run folder."""
 
 from pathlib import Path
+from typing import Any
 
 from lmprep.curriculum.accounting.ledger import Ledger, ledger_at
 from lmprep.curriculum.accounting.run_folder import StoredRun, checkpoint_path
@@ -35,11 +36,15 @@ class TrainResult(ModelSize):
     ledger: Ledger
 
 
+def logged_events(run: StoredRun, name: str) -> list[dict[str, Any]]:
+    """None are taken from a log that has been changed."""
+    return [] if run.log_faults() else [each for each in run.events() if each.get("event") == name]
+
+
 def size_of(run: StoredRun) -> ModelSize:
     """A user's own model has no formula, so the trainer counted its weights at the start."""
     curriculum, tokens = run.curriculum, run.progress.tokens
-    events = [] if run.log_faults() else run.events()
-    start = next((event for event in events if event.get("event") == "start"), {})
+    start = next(iter(logged_events(run, "start")), {})
     if "vocabulary_weights" in start:
         embedding, head = start["vocabulary_weights"]
         return model_size(start["parameters"], embedding, head, tokens)
@@ -62,7 +67,7 @@ def _worsening(before: HeldOutScores, after: HeldOutScores) -> str | None:
 
 
 def _steps_without_targets(run: StoredRun) -> int:
-    skips = [] if run.log_faults() else [e for e in run.events() if e.get("event") == "skip"]
+    skips = logged_events(run, "skip")
     return len({e["step"] for e in skips if e["reason"] == NO_TARGETS.reason})
 
 

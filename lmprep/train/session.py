@@ -14,13 +14,14 @@ from lmprep.curriculum.accounting.scores import HeldOutScores, own_scores
 from lmprep.curriculum.accounting.task_scores import warn_of_weak_scores
 from lmprep.curriculum.stream import Batch, BatchStream
 from lmprep.errors import LmprepError
+from lmprep.models.weights import parameter_count
 from lmprep.progress import note, warn
 from lmprep.train import checkpoints
 from lmprep.train.evaluation.held_out_loss import evaluate_model
 from lmprep.train.evaluation.measuring import EvalFileScorer, Measured
 from lmprep.train.guard import Apply, Guard, Rollback, Skip
 from lmprep.train.learner import Learner, Outcome, seed_torch
-from lmprep.train.learner_setup import device_name, parameter_count, vocabulary_weights
+from lmprep.train.learner_setup import device_name, vocabulary_weights
 from lmprep.train.mirror.background import Mirror
 from lmprep.train.monitor.reporting import Reporter
 from lmprep.train.optim.schedules import scale_at, steps_before_decay

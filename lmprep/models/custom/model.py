@@ -12,7 +12,8 @@ from lmprep.errors import LmprepError, suggest
 from lmprep.models.base import IGNORE, LanguageModel, ModelInput, ModelOutput
 from lmprep.models.custom.settings import CustomSettings
 from lmprep.models.shared.loss import logits_loss
-from lmprep.models.shared.wrapping import WrappedModel, parameter_count
+from lmprep.models.shared.wrapping import WrappedModel
+from lmprep.models.weights import parameter_count
 
 
 class CustomModel(WrappedModel):

@@ -12,6 +12,7 @@ from lmprep.models.hf.config import KNOWN_ARCHITECTURES
 from lmprep.models.hf.networks import Network, new_network, published_network, weight_counts
 from lmprep.models.hf.probe import probe
 from lmprep.models.hf.settings import HfSettings
+from lmprep.models.pretrained import local_path
 from lmprep.models.shared.branches import branch_mask, branch_positions
 from lmprep.models.shared.decoding import Context, extended
 from lmprep.models.shared.loss import head_loss, logits_loss
@@ -69,7 +70,7 @@ class HfModel(WrappedModel):
     def _take_weights(self, recipe_folder: Path) -> None:
         if (name := self.settings.pretrained) is None:
             raise LmprepError("model.pretrained: name the weights, or set model.from_scratch")
-        folder = recipe_folder / Path(name).expanduser()
+        folder = local_path(name, recipe_folder)
         published = published_network(self.settings.published, folder if folder.is_dir() else name)
         if self.settings.vocab_size:
             published.resize_token_embeddings(self.settings.vocab_size)

@@ -16,7 +16,7 @@ from lmprep.models.hf.config import (
     first_of,
     published_config,
 )
-from lmprep.models.settings import LAYERWISE_SGD_DEFAULTS, ModelSettings, RecipeTables
+from lmprep.models.settings import ModelSettings, RecipeTables
 
 # AdamW's rate for trained weights, at this width and batch. A wider model or a smaller batch
 # gets less. It is a cautious rule of thumb, not the result of a sweep.
@@ -89,21 +89,19 @@ class HfSettings(ModelSettings):
     def training_defaults(
         self, optimizer_name: str | None, *, steps: int, batch_tokens: int
     ) -> RecipeTables:
+        tables = super().training_defaults(optimizer_name, steps=steps, batch_tokens=batch_tokens)
         if self.from_scratch:
-            return super().training_defaults(optimizer_name, steps=steps, batch_tokens=batch_tokens)
+            return tables
         narrowing = min(_RATE_WIDTH / self.width_for_rates, 1)
         quietness = min(math.sqrt(batch_tokens / _RATE_BATCH_TOKENS), 1)
-        name, adam = optimizer_name or "adamw", float(f"{_RATE * narrowing * quietness:.2g}")
-        optimizer = {"name": name, "lr": adam, "weight_decay": 0.01, "betas": [0.9, 0.95]}
-        if name == "muon":
+        adam = float(f"{_RATE * narrowing * quietness:.2g}")
+        tables["optimizer"] |= {"lr": adam, "weight_decay": 0.01}
+        if optimizer_name == "muon":
             muon = float(f"{_MUON_OVER_ADAM * adam:.2g}")
-            optimizer |= {"lr": muon, "embedding_lr": adam, "head_lr": adam}
-        if name == "layerwise_sgd":
-            optimizer |= LAYERWISE_SGD_DEFAULTS
+            tables["optimizer"] |= {"lr": muon, "embedding_lr": adam, "head_lr": adam}
         # Fresh moments make the first updates the largest, so even a short run warms up.
-        warmup = min(max(steps // 20, 10), steps // 2, 2000)
-        schedule = {"name": "cosine", "warmup_steps": warmup, "min_lr_ratio": 0.1}
-        return {"optimizer": optimizer, "schedule": schedule}
+        tables["schedule"]["warmup_steps"] = min(max(steps // 20, 10), steps // 2, 2000)
+        return tables
 
     def faults(self, *, vocab_size: int, seq_len: int) -> list[str]:
         faults, rows = [], self.published["vocab_size"]

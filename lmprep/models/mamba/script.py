@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from lmprep.models.script_checkpoints import Weights, count_blocks, without_tied_head
+from lmprep.models.script_checkpoints import count_blocks, without_tied_head
+from lmprep.models.weights import Weights
 
 RENAMES = {r"embedding\.": "embeddings.", r"mamba\.": ""}
 

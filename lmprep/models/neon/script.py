@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from lmprep.models.script_checkpoints import Weights, count_blocks, without_tied_head
+from lmprep.models.script_checkpoints import count_blocks, without_tied_head
+from lmprep.models.weights import Weights
 
 _IN_A_BLOCK = {
     "ln1": "attention_norm",

@@ -3,10 +3,7 @@
 from torch import nn
 
 from lmprep.models.base import LanguageModel, Role
-
-
-def parameter_count(module: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters())
+from lmprep.models.weights import parameter_count
 
 
 class WrappedModel(LanguageModel):

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from lmprep.models.script_checkpoints import Weights, count_blocks
+from lmprep.models.script_checkpoints import count_blocks
 from lmprep.models.symboliclight.model import ANCHORS, ROPE_BASE
 from lmprep.models.symboliclight.spikes import LEAK, THRESHOLD
+from lmprep.models.weights import Weights
 
 _IN_A_BLOCK = {
     "tcam.tcam_proj": "decay_in",

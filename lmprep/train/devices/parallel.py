@@ -48,6 +48,10 @@ def choose_precision(choice: str, device: torch.device) -> str:
     return ("bf16" if has_bf16 else "fp16") if choice == "auto" else choice
 
 
+def computing_in(precision: str, device: torch.device) -> torch.autocast:
+    return torch.autocast(device.type, DTYPES[precision], enabled=precision != "fp32")
+
+
 def _recompute(model: LanguageModel) -> None:
     if not model.repeated_blocks():
         raise LmprepError(
@@ -150,8 +154,7 @@ class Parallel:
             check_buffers(self.model, self.world)
 
     def autocast(self) -> torch.autocast:
-        dtype = DTYPES[self.precision]
-        return torch.autocast(self.world.device.type, dtype, enabled=dtype != torch.float32)
+        return computing_in(self.precision, self.world.device)
 
     def micro_batch(self, last: bool) -> AbstractContextManager[None]:
         """DDP shares gradients once a step. FSDP2 does so every time, so as to hold only shards."""

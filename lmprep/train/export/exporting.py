@@ -1,12 +1,10 @@
 """Writes a trained model for other tools: plain safetensors, or a folder for transformers."""
 
 import json
-import shutil
 from pathlib import Path
 from typing import Any, TypedDict
 
 from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 
 from lmprep.curriculum.accounting.run_folder import MODEL_NAME, ShardPaths, StoredRun
@@ -14,6 +12,7 @@ from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.curriculum.recipe.sharing import shared_settings
 from lmprep.errors import LmprepError
 from lmprep.models.building import Converter, hugging_face_converter
+from lmprep.models.pretrained import CONFIG_NAME
 from lmprep.models.registry import FAMILIES, settings_class
 from lmprep.models.settings import ModelSettings
 from lmprep.progress import note, warn
@@ -26,7 +25,7 @@ from lmprep.tokenize.chat.encoder import ChatEncoder
 from lmprep.tokenize.info import MODEL_NAME as PIECES_NAME
 from lmprep.tokenize.to_huggingface import save_for_transformers
 from lmprep.tokenize.to_sentencepiece import sentencepiece_file, without_paths
-from lmprep.train.checkpoints import read_tensors, stored_model
+from lmprep.train.checkpoints import read_tensors, stored_model, write_tensors
 from lmprep.train.evaluation.texts import opening_id
 from lmprep.train.export.manifest import ExportManifest
 from lmprep.train.export.model_card import CARD_NAME, is_unedited_card, model_card
@@ -44,12 +43,11 @@ def _write_json(path: Path, value: Any) -> None:
 
 
 def _write_model(folder: Path, config: dict[str, Any], weights: dict[str, Tensor]) -> None:
-    _write_json(folder / "config.json", config)
+    _write_json(folder / CONFIG_NAME, config)
     try:
-        save_file(weights, folder / MODEL_NAME, metadata={"format": "pt"})
+        write_tensors(folder / MODEL_NAME, weights, metadata={"format": "pt"})
     except SafetensorError as error:
         raise LmprepError(f"cannot write {MODEL_NAME} ({error}); check the disk's space") from error
-    shutil.copymode(folder / "config.json", folder / MODEL_NAME)  # safetensors makes it private
 
 
 def _write_safetensors(checkpoint: Path, curriculum: Curriculum, folder: Path) -> None:

@@ -11,6 +11,7 @@ from lmprep.errors import LmprepError
 from lmprep.models.base import LanguageModel
 from lmprep.models.building import build_model, hugging_face_converter, hugging_face_settings
 from lmprep.models.hf.model import HfModel
+from lmprep.models.pretrained import CONFIG_NAME
 from lmprep.models.registry import FAMILIES, resolve_model
 from lmprep.storage.files import StrPath
 from lmprep.storage.manifests import folder_kind
@@ -21,7 +22,6 @@ from lmprep.tokenize.tokenizer_json import HuggingFaceTokenizer
 from lmprep.train import checkpoints
 from lmprep.train.export.manifest import ExportManifest
 
-CONFIG_NAME = "config.json"
 _READ = (CONFIG_NAME, MODEL_NAME, info.MODEL_NAME, info.JSON_NAME)
 
 

@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
+from lmprep.models.weights import parameter_count
 from lmprep.train.learner import Learner
-from lmprep.train.learner_setup import device_name, parameter_count, vocabulary_weights
+from lmprep.train.learner_setup import device_name, vocabulary_weights
 
 # Dense, in half precision, as NVIDIA states them. The first that is in the device's name counts.
 PEAK_TFLOPS = {
