@@ -203,23 +203,23 @@ def test_max_bytes_when_later_files_yield_far_more_text(tmp_path):
 
 # The command with small groups. Its first argument says whether to use worker processes.
 SCRIPT = """
-import sys
+import os, signal, sys
 from lmprep.prep import updating
 from lmprep.prep.groups import layout
 from lmprep.tools.cli import main
 layout.GROUP_BYTES = 12_000
 updating._WORTH_PROCESSES_BYTES = 0 if sys.argv.pop(1) == "1" else 1 << 40
 print(flush=True)
-main()
 """
+DIES_AT_THE_END = "updating.finish_corpus = lambda *_: os.kill(os.getpid(), signal.SIGKILL)"
 
 
-def start(*arguments, processes=False, **options):
+def start(*arguments, processes=False, before="", **options):
     command = [
         sys.executable,
         "-B",
         "-c",
-        SCRIPT,
+        f"{SCRIPT}{before}\nmain()",
         str(int(processes)),
         "ingest",
         *map(str, arguments),
@@ -250,9 +250,10 @@ def test_kills_at_random_moments_end_in_the_same_bytes(tmp_path, raw, monkeypatc
     expected, rng, unfinished = contents(tmp_path / "unbroken"), random.Random(0), 0
     for attempt in range(10):
         out = tmp_path / f"out{attempt}"
-        process = start(
-            raw, "-o", out, "--dedup", dedup, "--val-fraction", 0.2, processes=not attempt
-        )
+        flags = ["-o", out, "--dedup", dedup, "--val-fraction", 0.2]
+        # Some never finish, however late a busy machine lets the kill come.
+        before = DIES_AT_THE_END if attempt < 3 else ""
+        process = start(raw, *flags, processes=not attempt, before=before)
         files = rng.randrange(1, len(expected) * (3 if dedup == "exact" else 1))
         while process.poll() is None and sum(len(f) for _, _, f in os.walk(out)) < files:
             time.sleep(0.002)
