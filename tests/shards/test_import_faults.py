@@ -13,8 +13,8 @@ import safetensors.numpy
 from lmprep.errors import LmprepError
 from lmprep.shards.interchange.importing import import_tokens
 from lmprep.shards.reader import Shards
+from tests.shards.foreign_files import IDS, documents, llmc, megatron, memmap, raw
 from tests.shards.helpers import all_tokens, folder_bytes, word_tokenizer
-from tests.shards.test_importing import IDS, documents, llmc, megatron, memmap, raw
 
 FLAT = {"dtype": "uint16", "vocab_size": 200}
 

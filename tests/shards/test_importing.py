@@ -1,6 +1,5 @@
-"""Other tools' files, written here by hand from their layouts."""
+"""`import` of each format, and into an earlier import."""
 
-import json
 import os
 import pickle
 from pathlib import Path
@@ -13,15 +12,14 @@ import torch
 
 from lmprep.errors import LmprepError
 from lmprep.shards.documents import iter_documents
-from lmprep.shards.formats.megatron import index_blocks
 from lmprep.shards.interchange import adopting
 from lmprep.shards.interchange.importing import import_tokens
 from lmprep.shards.reader import Shards
 from lmprep.shards.verify import verify_shards
 from lmprep.storage.output_folder import OutputFolder
+from tests.shards.foreign_files import IDS, documents, llmc, megatron, memmap, raw
 from tests.shards.helpers import all_tokens, byte_ids, flip_byte, folder_bytes, make_shards
 
-IDS = list(range(5, 105))
 SPANS = {"web": [[0, 30], [50, 90]], "code": [[30, 50], [90, 100]]}
 
 
@@ -34,28 +32,6 @@ def data(tmp_path):
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "shards"
-
-
-def raw(path, ids=IDS, dtype="uint16"):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    np.array(ids, dtype).tofile(path)
-    return path
-
-
-def memmap(folder, ids=IDS, stored="uint16", **fields):
-    meta = {"total_tokens": 100, "dtype": "uint16", "vocab_size": 200} | fields
-    (folder / "train.meta.json").write_text(json.dumps(meta))
-    return raw(folder / "train.bin", ids, stored)
-
-
-def llmc(path, ids, magic=20240520, version=1, dtype="uint16"):
-    header = np.array([magic, version, len(ids), *[0] * 253], "<i4")
-    path.write_bytes(header.tobytes() + np.array(ids, dtype).tobytes())
-    return path
-
-
-def documents(folder):
-    return [(found["file"], found["row"], found["ids"]) for found in iter_documents(folder)]
 
 
 @pytest.mark.parametrize("named", ["", "train.bin", "train.meta.json"])
@@ -217,12 +193,6 @@ def test_llmc_shards(data, out, variant, vocab_size):
     os.truncate(last, 1100)
     with pytest.raises(LmprepError, match=r"000002\.bin has 1,100 bytes"):
         import_tokens(data, out)
-
-
-def megatron(path, lengths):
-    blocks = index_blocks(np.array(lengths), "uint16")
-    path.with_suffix(".idx").write_bytes(b"".join(map(bytes, blocks)))
-    return raw(path)
 
 
 def test_empty_megatron_documents_are_counted(data, out):

@@ -29,16 +29,7 @@ from tests.shards.helpers import (
     word_tokenizer,
     write_jsonl,
 )
-
-AWKWARD = [
-    "if x:\n    y\tz\r\n",
-    "  a  b  ",
-    "x\u00b2\ufb01\u00a0e\u0301",
-    "a\u2581b",
-    "a\0b",
-    "\U0001f600",
-    "a</s>b<s><unk><pad>[PAD][BOS][EOS][UNK]<|tool|>",
-]
+from tests.tokenize.helpers import AWKWARD
 
 
 @pytest.fixture(scope="module")
@@ -118,11 +109,12 @@ def test_cat_of_shards_equals_cat_of_the_corpus(tmp_path, pieces, format):
 
 @pytest.mark.parametrize("workers", [1, 2])
 def test_t13_text_that_tokenizers_damage(tmp_path, pieces, workers):
-    folder = make_shards(tmp_path / "shards", {"a": AWKWARD}, tokenizer=pieces, workers=workers)
+    texts = [*AWKWARD, "[PAD][BOS][EOS][UNK]<|tool|>"]
+    folder = make_shards(tmp_path / "shards", {"a": texts}, tokenizer=pieces, workers=workers)
     stock = sentencepiece.SentencePieceProcessor(model_file=str(pieces / "tokenizer.model"))
     documents = list(iter_documents(folder))
-    assert [document["text"] for document in documents] == AWKWARD
-    assert [stock.decode(document["ids"]) for document in documents] == AWKWARD
+    assert [document["text"] for document in documents] == texts
+    assert [stock.decode(document["ids"]) for document in documents] == texts
     for document in documents:
         *body, last = document["ids"]
         assert last == stock.eos_id()
