@@ -13,7 +13,7 @@ from lmprep.tokenize.rewriting import SPACE_MARK
 from lmprep.tokenize.sentencepiece_model import SentencePieceTokenizer
 from lmprep.tokenize.sentencepiece_pieces import is_lossless
 from lmprep.tokenize.to_sentencepiece import BYTES_EOD
-from lmprep.tokenize.tokenizer_json import plain_spec, vocabulary_of
+from lmprep.tokenize.tokenizer_json import HuggingFaceTokenizer, vocabulary_of
 from lmprep.tokenize.tokenizers_library import Library
 
 Spec = dict[str, Any]
@@ -67,11 +67,11 @@ def _to_spec(tokenizer: Tokenizer) -> Spec:
         spec = _from_sentencepiece(tokenizer.model)
         _check_ids(spec, tokenizer)
         return spec
-    if tokenizer.info.kind == "bytes":
-        vocab = {f"<0x{byte:02X}>": byte for byte in range(256)} | {BYTES_EOD: 256}
-        model = {"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": True}
-        return _spec(model, [BYTES_EOD], [], _BYTE_DECODERS)
-    return plain_spec(json.loads(tokenizer.files[JSON_NAME]))
+    if isinstance(tokenizer, HuggingFaceTokenizer):
+        return tokenizer.spec()
+    vocab = {f"<0x{byte:02X}>": byte for byte in range(256)} | {BYTES_EOD: 256}
+    model = {"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": True}
+    return _spec(model, [BYTES_EOD], [], _BYTE_DECODERS)
 
 
 def _check_ids(spec: Spec, tokenizer: SentencePieceTokenizer) -> None:

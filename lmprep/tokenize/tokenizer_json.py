@@ -129,10 +129,13 @@ class HuggingFaceTokenizer(LibraryTokenizer):
                 "check the file, or upgrade tokenizers"
             ) from None
 
+    def spec(self) -> dict[str, Any]:
+        """The file as `plain_spec` gives it. It is large, so it is read anew for each use."""
+        return plain_spec(json.loads(self.files[JSON_NAME]))
+
     @cached_property
     def _library(self) -> Library:
-        spec = plain_spec(json.loads(self.files[JSON_NAME]))
-        return Library(_hide(spec, self._special, self.info.hash))
+        return Library(_hide(self.spec(), self._special, self.info.hash))
 
     def _encode_with_library(self, texts: list[str]) -> list[np.ndarray]:
         try:
@@ -162,7 +165,7 @@ class HuggingFaceTokenizer(LibraryTokenizer):
         return self._special
 
     def without_first_space(self) -> "HuggingFaceTokenizer | None":
-        spec = json.loads(self.files[JSON_NAME])
+        spec = self.spec()
         splitter = spec.get("pre_tokenizer") or {}
         steps = splitter.get("pretokenizers", [splitter])
         if not (first := next((s for s in steps if s.get("prepend_scheme") == "first"), None)):
@@ -171,8 +174,8 @@ class HuggingFaceTokenizer(LibraryTokenizer):
         return HuggingFaceTokenizer(json.dumps(spec).encode(), self._name, self.info.eod_id)
 
     def spellings(self) -> list[bytes]:
-        spec = json.loads(self.files[JSON_NAME])
-        added = {token["content"] for token in spec.get("added_tokens", [])}
+        spec = self.spec()
+        added = {token["content"] for token in spec["added_tokens"]}
         byte_level = '"ByteLevel"' in json.dumps([spec.get("pre_tokenizer"), spec.get("decoder")])
         byte_piece = re.compile(r"<0x[0-9A-F]{2}>")
         values = {ord(letter): value for value, letter in enumerate(LETTERS)}

@@ -119,6 +119,17 @@ class TestBesideTheLibrary:
         expected = tokenizers.Tokenizer.from_file(str(path)).token_to_id("<e>")
         assert load_tokenizer(path, eod="<e>").info.eod_id == expected == 261
 
+    def test_an_added_token_is_spelled_at_the_id_that_the_library_gives_it(self, tmp_path):
+        path = write_byte_level(tmp_path)
+        spec = json.loads(path.read_text())
+        for number, content in (300, "<one>"), (261, "<other>"):
+            changes = {"id": number, "content": content, "special": False}
+            spec["added_tokens"].append(spec["added_tokens"][0] | changes)
+        path.write_text(json.dumps(spec))
+        ids = tokenizers.Tokenizer.from_file(str(path)).encode("<one><other>").ids
+        spellings = load_tokenizer(path, eod="</s>").spellings()
+        assert [spellings[number] for number in ids] == [b"<one>", b"<other>"]
+
     def test_byte_bpe_is_trained_lossless_and_the_same_each_time(self, tmp_path):
         (tmp_path / "a.txt").write_text(made_up_text(3000))
         corpus, out = tmp_path / "corpus", tmp_path / "out"
