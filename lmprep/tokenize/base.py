@@ -83,13 +83,16 @@ class Tokenizer(ABC):
             write_atomic(folder / name, content)
         return self.info
 
+    def check_bos(self, bos: bool) -> None:
+        if bos and self.info.bos_id is None:
+            raise LmprepError("the tokenizer has no beginning-of-text token; leave out --bos")
+
     def encode_documents(self, texts: pa.Array, *, bos: bool) -> Encoded:
         """All ids, flat, in `self.dtype`, and each document's length, separators included.
 
         `texts` holds valid UTF-8 and no nulls. Several threads may call this at once.
         """
-        if bos and self.info.bos_id is None:
-            raise LmprepError("this tokenizer has no beginning-of-text token; leave out --bos")
+        self.check_bos(bos)
         if not len(texts):
             return np.empty(0, self.dtype), np.empty(0, np.int64)
         return self._encode_documents(texts, bos)

@@ -134,3 +134,11 @@ def test_shards_keep_a_separator_and_bos_that_are_no_longer_the_default(bos):
     assert Shards("shards").tokenizer().separator() == "<|im_end|>"
     lmprep.shard("corpus", "shards", tokenizer="chat", bos=bos, replace=True)
     assert Shards("shards").tokenizer().separator() == "<|endoftext|>"
+
+
+def test_a_bos_that_the_stored_tokenizer_lacks_is_refused_before_anything_changes():
+    shard_files(STORED)
+    before = folder_bytes("shards")
+    with pytest.raises(LmprepError, match="leave out --bos"):
+        lmprep.shard("corpus", "shards", bos=True, replace=True)
+    assert folder_bytes("shards") == before

@@ -87,8 +87,8 @@ def shard(
     if tokenizer is None and split_rule is not None:
         raise LmprepError("--split-rule is that of --tokenizer; give both, or neither")
     given = None if tokenizer is None else load_tokenizer(tokenizer, eod=eod, split_rule=split_rule)
-    if given and bos and given.info.bos_id is None:
-        raise LmprepError(f"{tokenizer} has no beginning-of-text token; leave out --bos")
+    if given:
+        given.check_bos(bos)
 
     with (
         open_output(Path(out), "shard", ShardsManifest) as output,
@@ -97,6 +97,7 @@ def shard(
         encoder = given or _carried_tokenizer(output)
         if output.previous and eod is None and not replace:
             encoder = with_stored_separator(encoder, output.previous.tokenizer)
+        encoder.check_bos(bos)
         note(f"Each document ends with {encoder.separator()!r}, id {encoder.info.eod_id}")
         kept = None if replace else _same_tokenizer(output.previous, encoder)
         if chats:
