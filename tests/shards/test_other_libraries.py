@@ -39,7 +39,12 @@ def imported(folder):
 @pytest.fixture(scope="module")
 def megatron():
     with warnings.catch_warnings(action="ignore"):  # about GPU libraries that it would like
-        return pytest.importorskip("megatron.core.datasets.indexed_dataset")
+        module = pytest.importorskip("megatron.core.datasets.indexed_dataset")
+    from megatron.core.safe_globals import SAFE_GLOBALS
+
+    # The import lets `torch.load` build these. Leaving this block forbids them again.
+    with torch.serialization.safe_globals(SAFE_GLOBALS):
+        return module
 
 
 @sizes
@@ -109,10 +114,10 @@ def test_we_read_datatrove_s_merged_files(tmp_path, chunks):
 
     tokenizer, merged = word_tokenizer(tmp_path / "tokenizer.json", 99), tmp_path / "merged"
     DocumentTokenizer(
-        str(tmp_path / "ds"), str(tokenizer), eos_token="<eos>", save_loss_metadata=True
+        str(tmp_path / "ds"), str(tokenizer), eos_token="<eos>", save_loss_metadata=True, seed=0
     ).run([Document(text, id="") for text in spelled(documents_up_to(99))])
     options = {"max_tokens_per_file": 200, "save_loss_metadata": True, "shuffle_chunk_size": chunks}
-    DocumentTokenizerMerger(str(tmp_path / "ds"), str(merged), "web", **options).run()
+    DocumentTokenizerMerger(str(tmp_path / "ds"), str(merged), "web", seed=0, **options).run()
     import_tokens(merged, tmp_path / "shards", tokenizer=tokenizer)
     written = [id for path in sorted(merged.glob("*.ds")) for id in np.fromfile(path, "<u2")]
     assert [id for ids in imported(tmp_path / "shards") for id in ids] == written
