@@ -23,6 +23,10 @@ class TokenizerInfo(Record):
     ends_documents: bool = added(True)
     config: dict[str, Any] = added({})  # `FolderSettings.for_exports`; only conversations use it
 
+    def encodes_as(self, other: "TokenizerInfo | None") -> bool:
+        """Whether the two differ at most in their `config`."""
+        return other is not None and self.changed(config=other.config) == other
+
     @property
     def chat_template(self) -> str | None:
         """Of several named ones, the default."""

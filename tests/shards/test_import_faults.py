@@ -202,3 +202,16 @@ def test_the_separator_must_occur_and_becomes_the_tokenizer_s():
     import_tokens("x.bin", "out", eod_id=9, **options)
     assert Shards("out").tokenizer().info == Shards("out").tokenizer_info
     assert Shards("out").tokenizer_info.eod_id == 9
+
+
+def test_a_tokenizer_s_settings_for_exports_are_no_other_vocabulary():
+    """Older imports stored none."""
+    options = {"dtype": "uint16", "tokenizer": word_tokenizer(Path("tokenizer.json"), 199)}
+    import_tokens(raw(Path("a.bin")), "out", **options)
+    before = folder_bytes("out")
+    Path("tokenizer_config.json").write_text('{"pad_token": "<eos>"}')
+    import_tokens("a.bin", "out", **options)
+    assert folder_bytes("out") == before
+    import_tokens(raw(Path("b.bin")), "out", **options)
+    import_tokens(raw(Path("b.bin"), [7]), "out", replace=True, **options)
+    assert all_tokens("out") == {("a", "train"): IDS, ("b", "train"): [7]}

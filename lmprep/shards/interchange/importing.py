@@ -109,6 +109,9 @@ def import_tokens(
         output.draft() as draft,
         task_runner(None, threads=True) as runner,
     ):
+        earlier = None if replace else output.previous
+        if earlier and info and info.encodes_as(earlier.tokenizer):
+            info = earlier.tokenizer  # other settings for exports are no reason to rewrite it
         kept = kept_splits(output, {*flat, *lists}, found, vocab_size, info)
         adopter = Adopter(output.folder, draft, vocab_size, runner)
         adopter.record_files(files)
@@ -125,8 +128,8 @@ def import_tokens(
         manifest = merge(output.previous, kept, adopter, info)
         if begins_with_bos(adopter, info, output.previous, stated=bos):
             manifest = manifest.changed(settings={"bos": True})
-        if output.previous and not replace:
-            output.refuse_to_replace(losses(output.previous, manifest, adopter))
+        if earlier:
+            output.refuse_to_replace(losses(earlier, manifest, adopter))
         if encoder:
             encoder.save(draft / TOKENIZER_FOLDER)
         output.move_in(draft, manifest)

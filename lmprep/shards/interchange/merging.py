@@ -46,7 +46,8 @@ def kept_splits(
 
 
 def _same_vocabulary(stored: ShardsManifest, size: int, tokenizer: TokenizerInfo | None) -> bool:
-    return (stored.vocab_size, stored.tokenizer) == (size, tokenizer)
+    same_ids = tokenizer.encodes_as(stored.tokenizer) if tokenizer else stored.tokenizer is None
+    return same_ids and stored.vocab_size == size
 
 
 def _check_intact(folder: Path, previous: ShardsManifest, kept: list[SourceSplit]) -> None:

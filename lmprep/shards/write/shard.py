@@ -95,11 +95,12 @@ def shard(
         task_runner(workers, engine, threads=True) as runner,
     ):
         encoder = given or _carried_tokenizer(output)
-        if output.previous and eod is None and not replace:
-            encoder = with_stored_separator(encoder, output.previous.tokenizer)
+        earlier = None if replace else output.previous
+        if earlier and eod is None:
+            encoder = with_stored_separator(encoder, earlier.tokenizer)
         encoder.check_bos(bos)
         note(f"Each document ends with {encoder.separator()!r}, id {encoder.info.eod_id}")
-        kept = None if replace else _same_tokenizer(output.previous, encoder)
+        kept = earlier if earlier and encoder.info.encodes_as(earlier.tokenizer) else None
         if chats:
             encoder.info = chat_settings(encoder.info, chat_template, kept)
         elif kept and kept.tokenizer:  # other settings for exports are no reason to rewrite it
@@ -166,12 +167,6 @@ def _carried_tokenizer(output: OutputFolder[ShardsManifest]) -> Tokenizer:
             "`lmprep tokenize`, a tokenizer's file, a Hugging Face Hub name, or `bytes`"
         )
     return open_saved(output.folder / TOKENIZER_FOLDER, output.previous.tokenizer)
-
-
-def _same_tokenizer(previous: ShardsManifest | None, tokenizer: Tokenizer) -> ShardsManifest | None:
-    """`previous`, if its tokenizer differs at most in its `config`."""
-    stored = previous.tokenizer if previous else None
-    return previous if stored and stored == tokenizer.info.changed(config=stored.config) else None
 
 
 def _open_corpus(folder: Path) -> CorpusManifest:
