@@ -1,5 +1,6 @@
 """One source's split as a single flat sequence of tokens, over any number of files."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -83,10 +84,13 @@ class FlatTokens:
             raise IndexError(f"tokens {start} to {stop} are not within 0 to {self.tokens}")
 
 
-def document_batches(bounds: np.ndarray, tokens: int | None = None) -> Iterator[tuple[int, int]]:
+def document_batches(
+    bounds: np.ndarray, tokens: int | None = None, most_documents: int = sys.maxsize
+) -> Iterator[tuple[int, int]]:
     """Cut documents into ranges (first, last + 1) of about so many tokens, or CHUNK_TOKENS."""
     first, tokens = 0, tokens or CHUNK_TOKENS
     while first < len(bounds) - 1:
-        last = max(first + 1, int(bounds.searchsorted(bounds[first] + tokens, "right")) - 1)
+        fitting = int(bounds.searchsorted(bounds[first] + tokens, "right")) - 1 - first
+        last = first + min(max(fitting, 1), most_documents)
         yield first, last
         first = last

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from lmprep.progress import note, progress
-from lmprep.shards.flat_tokens import FlatTokens, ReaderSpan
+from lmprep.shards.flat_tokens import FlatTokens, ReaderSpan, document_batches
 from lmprep.shards.formats.megatron import index_blocks
 from lmprep.shards.formats.origins import Origins
 from lmprep.shards.formats.token_files import TokenFileReader
@@ -112,7 +112,11 @@ class Adopter:
         else:
             indexed, bounds = False, iter([block_bounds(tokens.tokens)])
         stem = stem_of(source, split) if indexed else None
-        cuts = enumerate(cut for stretch in bounds for cut in _segment_bounds(stretch))
+        cuts = enumerate(  # the bounds of each segment; segments are checked in parallel
+            stretch[first : last + 1]
+            for stretch in bounds
+            for first, last in document_batches(stretch, _SEGMENT_TOKENS, MAX_SHARD_DOCUMENTS)
+        )
         segments = []
         with progress(f"check {source}", tokens.tokens, "tokens") as advance:
             for segment in self.runner.map(partial(self._segment, tokens, stem), cuts):
@@ -194,12 +198,3 @@ def _check_rows(
     if len(bad := np.flatnonzero((ids < 0) | (ids >= vocab_size))):
         row = int(lengths.cumsum().searchsorted(bad[0], "right"))
         check_ids(ids[lengths[:row].sum() :], vocab_size, f"row {first_row + row} of {path}")
-
-
-def _segment_bounds(bounds: np.ndarray) -> Iterator[np.ndarray]:
-    """Cut the bounds of many documents into those of segments, which are checked in parallel."""
-    while len(bounds) > 1:
-        fitting = int(bounds.searchsorted(bounds[0] + _SEGMENT_TOKENS, "right")) - 1
-        count = min(max(fitting, 1), MAX_SHARD_DOCUMENTS)
-        yield bounds[: count + 1]
-        bounds = bounds[count:]

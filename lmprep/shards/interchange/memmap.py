@@ -30,7 +30,7 @@ def open_memmap(path: Path, dtype: str | None) -> InPlaceFile:
     stated = str(meta.get("dtype")).lower().removeprefix("np.")
     dtype = choose_dtype(path, stated if stated in DTYPES else None, dtype)
     total, vocab_size = meta.get("total_tokens"), meta.get("vocab_size")
-    if not isinstance(total, int) or not is_count(total):
+    if not is_count(total):
         raise LmprepError(f"{meta_path} lacks a whole number `total_tokens`; add it")
     file = InPlaceFile(path, dtype, total, vocab_size=vocab_size if is_count(vocab_size) else None)
     expect_tokens(file, meta_path, longer=True)

@@ -52,7 +52,7 @@ def finished_rows(
     ):
         made = list(group)
         end = tokens + sum(segment.tokens for segment in made)
-        sidecars = (file for segment in made for file in (segment.index, segment.origins) if file)
+        sidecars = (file for segment in made for file in segment.sidecars())
         if key != made_from or end > readable.tokens or any(f.fault(folder) for f in sidecars):
             break
         segments += made
