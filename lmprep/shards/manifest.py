@@ -24,11 +24,6 @@ RESTORE_SHARDS = "restore it, or make the shards again"
 SplitName = tuple[str, str]  # a source and a split
 
 
-def id_dtype(vocab_size: int) -> str:
-    """The type in which ids are written, read and hashed."""
-    return "uint16" if vocab_size <= 1 << 16 else "int32"
-
-
 def tokenizer_files(tokenizer: TokenizerInfo | None) -> list[FileRecord]:
     """The files of the tokenizer that a folder carries, relative to that folder."""
     return [

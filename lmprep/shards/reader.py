@@ -21,10 +21,10 @@ from lmprep.shards.manifest import (
     SourceSegment,
     SourceSplit,
     SplitName,
-    id_dtype,
 )
 from lmprep.shards.masks import Masks
 from lmprep.storage.files import StrPath
+from lmprep.tokenize.info import id_dtype
 
 if TYPE_CHECKING:
     from lmprep.tokenize.base import Tokenizer

@@ -17,7 +17,7 @@ from lmprep.storage.files import hash_json, new_hash, write_atomic
 from lmprep.storage.manifests import FileRecord
 from lmprep.tokenize.compiled.encoder import ChunkEncoder
 from lmprep.tokenize.compiled.pieces import Obstacle, Pieces
-from lmprep.tokenize.info import TokenizerInfo, TokenizerKind
+from lmprep.tokenize.info import TokenizerInfo, TokenizerKind, id_dtype
 
 Ids = Sequence[int] | np.ndarray
 Encoded = tuple[np.ndarray, np.ndarray]  # flat ids, and each document's length
@@ -67,7 +67,7 @@ class Tokenizer(ABC):
             digest.update(content)
             records.append(FileRecord(path=name, size=len(content), hash=digest.hexdigest()))
         self.files = files
-        self.dtype = np.dtype(np.uint16 if vocab_size <= 1 << 16 else np.int32)
+        self.dtype = np.dtype(id_dtype(vocab_size))
         self.info = TokenizerInfo(
             kind=kind,
             hash=hash_json([kind, [record.hash for record in records], eod_id]),

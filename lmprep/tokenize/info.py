@@ -12,6 +12,11 @@ CONFIG_NAME = "tokenizer_config.json"
 TokenizerKind = Literal["sentencepiece", "huggingface", "bytes"]
 
 
+def id_dtype(vocab_size: int) -> str:
+    """The type in which ids are encoded, written, read and hashed."""
+    return "uint16" if vocab_size <= 1 << 16 else "int32"
+
+
 class TokenizerInfo(Record):
     kind: TokenizerKind
     hash: str  # of the kind, the file's content and `eod_id`

@@ -10,9 +10,9 @@ from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.curriculum.order.masking import masked_slots, withheld_slots
 from lmprep.curriculum.order.packings.base import RowSpans
 from lmprep.errors import LmprepError
-from lmprep.shards.manifest import id_dtype
 from lmprep.shards.reader import TokenSequence
 from lmprep.shards.stretches import ranges_joined
+from lmprep.tokenize.info import id_dtype
 
 PAD_INPUT = 0
 PAD_TARGET = -100

@@ -26,7 +26,6 @@ from lmprep.shards.manifest import (
     SourceSplit,
     TokenFile,
     file_name,
-    id_dtype,
 )
 from lmprep.shards.reader import TokenSequence
 from lmprep.shards.write.bin_shards import (
@@ -36,6 +35,7 @@ from lmprep.shards.write.bin_shards import (
 )
 from lmprep.storage.files import hash_file, hash_json
 from lmprep.storage.manifests import write_blocks
+from lmprep.tokenize.info import id_dtype
 from lmprep.workers import Runner
 
 InPlaceSpan = tuple[InPlaceFile, int, int]

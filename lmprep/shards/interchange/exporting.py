@@ -38,7 +38,7 @@ from lmprep.storage.files import StrPath
 from lmprep.storage.manifests import FileRecord, Manifest, write_blocks
 from lmprep.storage.output_folder import open_output
 from lmprep.tokenize.base import Tokenizer
-from lmprep.tokenize.info import TokenizerInfo
+from lmprep.tokenize.info import TokenizerInfo, id_dtype
 from lmprep.tokenize.loading import for_publishing
 
 LLMC_SHARD_TOKENS = 10**8
@@ -88,7 +88,7 @@ def _ids(
 
 
 def _unsigned(shards: Shards) -> str:
-    return "uint16" if shards.vocab_size <= 1 << 16 else "uint32"
+    return "uint16" if id_dtype(shards.vocab_size) == "uint16" else "uint32"
 
 
 def _joined(split: str, sequences: list[TokenSequence]) -> PlannedFiles:

@@ -14,14 +14,14 @@ from lmprep.errors import LmprepError
 from lmprep.prep.corpus import Part, read_part
 from lmprep.prep.texts import text_buffers
 from lmprep.shards.formats.origins import Origins
-from lmprep.shards.manifest import TOKENIZER_FOLDER, SplitName, file_name, id_dtype
+from lmprep.shards.manifest import TOKENIZER_FOLDER, SplitName, file_name
 from lmprep.shards.write.bin_shards import BinShard, EncodedDocuments, write_shards
 from lmprep.shards.write.chat import rendered
 from lmprep.storage.files import hash_json, write_receipt
 from lmprep.storage.records import Record
 from lmprep.tokenize.base import Tokenizer
 from lmprep.tokenize.chat.encoder import ChatEncoder
-from lmprep.tokenize.info import TokenizerInfo
+from lmprep.tokenize.info import TokenizerInfo, id_dtype
 from lmprep.tokenize.loading import open_saved
 from lmprep.units import format_bytes
 from lmprep.workers import Runner
