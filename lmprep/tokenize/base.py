@@ -18,6 +18,7 @@ from lmprep.storage.manifests import FileRecord
 from lmprep.tokenize.compiled.encoder import ChunkEncoder
 from lmprep.tokenize.compiled.pieces import Obstacle, Pieces
 from lmprep.tokenize.info import TokenizerInfo, TokenizerKind, id_dtype
+from lmprep.tokenize.spelling import END_OF_TEXT
 
 Ids = Sequence[int] | np.ndarray
 Encoded = tuple[np.ndarray, np.ndarray]  # flat ids, and each document's length
@@ -123,6 +124,10 @@ class Tokenizer(ABC):
     def special_tokens(self) -> dict[str, SpecialToken]:
         """The tokens that no text is encoded to, by name."""
 
+    @abstractmethod
+    def keeps_every_byte(self) -> bool:
+        """Whether its settings alone show that it loses no text."""
+
     def without_first_space(self) -> "Tokenizer | None":
         """If a space is put before a text, but not after a special token: one that puts none."""
         return None
@@ -181,10 +186,13 @@ class ByteTokenizer(Tokenizer):
         return values[values < 256].astype(np.uint8).tobytes().decode(errors="replace")
 
     def separator(self) -> str:
-        return "<|endoftext|>"
+        return END_OF_TEXT
 
     def spellings(self) -> list[bytes]:
         return [*(bytes([value]) for value in range(256)), b""]
 
     def special_tokens(self) -> dict[str, SpecialToken]:
         return {self.separator(): SpecialToken(256)}
+
+    def keeps_every_byte(self) -> bool:
+        return True

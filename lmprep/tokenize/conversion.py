@@ -11,16 +11,16 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import orjson
 
 from lmprep.errors import LmprepError
 from lmprep.tokenize.byte_level import LETTERS
 from lmprep.tokenize.special_tokens import FolderSettings
-from lmprep.tokenize.split_rules import END_OF_TEXT, SPLIT_RULES
-
-Spec = dict[str, Any]
+from lmprep.tokenize.spelling import END_OF_TEXT, halves
+from lmprep.tokenize.split_rules import SPLIT_RULES
+from lmprep.tokenize.tokenizers_library import Spec
 
 VOCAB_NAME, MERGES_NAME = "vocab.json", "merges.txt"
 _ALPHABET = "".join(LETTERS)
@@ -70,12 +70,7 @@ def _ranked_model(ranks: Iterable[tuple[str | bytes, int]]) -> Spec:
         raise ValueError("some of the 256 bytes have no token")
     if len(set(vocab.values())) < len(vocab):
         raise ValueError("two tokens have one rank")
-    merges = [
-        (token[:cut], token[cut:])
-        for token in vocab
-        for cut in range(1, len(token))
-        if token[:cut] in vocab and token[cut:] in vocab
-    ]
+    merges = [pair for token in vocab for pair in halves(token, vocab)]
     return {"ignore_merges": True, "vocab": vocab, "merges": merges}
 
 

@@ -19,13 +19,13 @@ from lmprep.tokenize.compiled.pieces import (
     first_obstacle,
 )
 from lmprep.tokenize.rewriting import SPACE_MARK, MarkedSpaces, Nfc, unchanged, with_prefix
+from lmprep.tokenize.spelling import BYTE_PIECES, UTF8_BYTES
+from lmprep.tokenize.split_rules import SPLIT_RULES
 from lmprep.tokenize.tokenizers_library import Spec, digits, matching, normaliser
 
-_GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _NFC = {"type": "NFC"}
 _MADE_BY_NFC = frozenset("K;`")  # the only ASCII that it makes of other characters
 _MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK}
-_BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 
 Prepare = Callable[[pa.Array], Prepared]
 
@@ -137,19 +137,18 @@ def _byte_level_pieces(
 ) -> Pieces:
     *earlier, level = splitters
     byte_ids = np.array([vocabulary.ids.get(letter, -1) for letter in LETTERS], np.int32)
-    in_utf8 = np.r_[0:0xC0, 0xC2:0xF5]
     _refuse(
         {
             Obstacle.NORMALISER: normalisers not in ([], [_NFC]),
             Obstacle.SPLITTER: level["type"] != "ByteLevel",
             Obstacle.SPACES: level.get("add_prefix_space", True),
-            Obstacle.NO_BYTES: byte_ids[in_utf8].min() < 0
+            Obstacle.NO_BYTES: byte_ids[UTF8_BYTES].min() < 0
             and (model.get("unk_token") or model.get("byte_fallback")),
         }
     )
     rules = [_splitter_rule(step) for step in earlier]
     if level.get("use_regex", True):
-        rules.append(_rule(_GPT2_PATTERN, matching))
+        rules.append(_rule(SPLIT_RULES["gpt2"].pattern, matching))
     prepare: Prepare = unchanged
     if normalisers:
         normalise, raw = normaliser(_NFC), "".join(vocabulary.raw)
@@ -194,7 +193,7 @@ def _character_pieces(
 ) -> Pieces:
     prepare, rules = _spaces(normalisers, splitters, vocabulary.raw)
     tokens, added = vocabulary.tokens, "".join(vocabulary.raw)
-    byte_ids = np.array([vocabulary.ids.get(token, -1) for token in _BYTE_TOKENS], np.int32)
+    byte_ids = np.array([vocabulary.ids.get(token, -1) for token in BYTE_PIECES], np.int32)
     if isinstance(prepare, MarkedSpaces):  # rewriting the pieces once is quicker than every text
         _refuse(
             {

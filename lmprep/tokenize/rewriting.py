@@ -11,6 +11,7 @@ import pyarrow as pa
 from lmprep.prep.texts import each_text, text_buffers, text_sizes
 from lmprep.tokenize.compiled.pieces import Prepared
 from lmprep.tokenize.compiled.utf8 import find_unlisted
+from lmprep.tokenize.spelling import any_of
 
 SPACE_MARK = "\u2581"  # how SentencePiece writes a space
 
@@ -31,11 +32,6 @@ def _replaced(texts: pa.Array, changes: dict[int, str]) -> pa.Array:
     return pa.concat_arrays([*parts, texts[done:]]) if changes else texts
 
 
-def _any_of(tokens: Collection[str]) -> str:
-    """A pattern whose `split` gives stretches and tokens in turn, as the library finds them."""
-    return f"({'|'.join(map(re.escape, sorted(tokens, key=len, reverse=True))) or '(?!)'})"
-
-
 class Nfc:
     """Only lines that may change go to the library, whose version of Unicode decides.
 
@@ -45,7 +41,7 @@ class Nfc:
 
     def __init__(self, normalise: Callable[[str], str], tokens: Collection[str]) -> None:
         self._normalise = normalise
-        self._tokens = re.compile(_any_of(tokens))
+        self._tokens = re.compile(any_of(tokens))
         self._inert = np.zeros(sys.maxunicode + 1, np.uint8)
 
     def __call__(self, texts: pa.Array) -> Prepared:
@@ -93,8 +89,8 @@ class MarkedSpaces:
 
     def __init__(self, tokens: Collection[str], *, first: bool, later: bool, doubled: bool) -> None:
         self._first, self._later, self._doubled = first, later, doubled
-        self._tokens = re.compile(_any_of(tokens))
-        self._in_bytes = re.compile(_any_of(tokens).encode()) if tokens and first else None
+        self._tokens = re.compile(any_of(tokens))
+        self._in_bytes = re.compile(any_of(tokens).encode()) if tokens and first else None
         self._others = np.ones(sys.maxunicode + 1, np.uint8)
         self._others[ord(SPACE_MARK)] = 0
 

@@ -16,6 +16,7 @@ from lmprep.tokenize.info import MODEL_NAME
 from lmprep.tokenize.rewriting import SPACE_MARK
 from lmprep.tokenize.sentencepiece_pieces import is_lossless, model_pieces
 from lmprep.tokenize.special_tokens import document_end
+from lmprep.tokenize.spelling import BYTE_PIECES
 
 
 class SentencePieceTokenizer(LibraryTokenizer):
@@ -64,15 +65,18 @@ class SentencePieceTokenizer(LibraryTokenizer):
         return SentencePieceProcessor(model_proto=model.SerializeToString(), num_threads=1)
 
     def encode(self, text: str) -> list[int]:
-        if SPACE_MARK not in text or not is_lossless(self.model):
+        if SPACE_MARK not in text or not self.keeps_every_byte():
             return list(self._library.encode(text))
         if self.model.normalizer_spec.add_dummy_prefix:
             text = text + " " if self.model.trainer_spec.treat_whitespace_as_suffix else " " + text
-        mark = [self._library.piece_to_id(f"<0x{byte:02X}>") for byte in SPACE_MARK.encode()]
+        mark = [self._library.piece_to_id(BYTE_PIECES[byte]) for byte in SPACE_MARK.encode()]
         ids = []
         for stretch in text.split(SPACE_MARK):
             ids += self._unprefixed.encode(stretch) + mark
         return ids[: -len(mark)]
+
+    def keeps_every_byte(self) -> bool:
+        return is_lossless(self.model)
 
     def _compilable(self) -> Pieces | Obstacle:
         return model_pieces(self.model, self._library)

@@ -20,6 +20,7 @@ from lmprep.tokenize.compiled.pieces import (
     first_obstacle,
 )
 from lmprep.tokenize.rewriting import SPACE_MARK, unchanged, with_prefix
+from lmprep.tokenize.spelling import halves
 
 
 def is_lossless(model: Any) -> bool:
@@ -83,9 +84,8 @@ def _bpe(ids: dict[str, int], scores: np.ndarray) -> Bpe:
     """SentencePiece joins any two neighbours that spell a piece, the best piece first."""
     found: list[int] = []
     for piece, number in ids.items():
-        for cut in range(1, len(piece)):
-            if piece[cut:] in ids and piece[:cut] in ids:
-                found += ids[piece[:cut]], ids[piece[cut:]], number
+        for left, right in halves(piece, ids):
+            found += ids[left], ids[right], number
     merges = np.array(found, np.int32).reshape(-1, 3).T
     _, ranks = np.unique(-scores, return_inverse=True)
     characters = {piece: number for piece, number in ids.items() if len(piece) == 1}

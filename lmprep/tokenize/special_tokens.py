@@ -6,6 +6,7 @@ from typing import Any
 
 from lmprep.storage.files import read_json
 from lmprep.tokenize.info import CONFIG_NAME
+from lmprep.tokenize.spelling import END_OF_TEXT
 
 _MAP_NAME, _ADDED_NAME = "special_tokens_map.json", "added_tokens.json"
 _TEMPLATE_NAME = "chat_template.jinja"
@@ -15,9 +16,9 @@ _ROLES = ("pad_token", "unk_token", "sep_token", "cls_token", "mask_token")  # b
 
 # A chat model's EOS ends a turn. Its base model was trained with the other token.
 _DOCUMENT_ENDS = {
-    "<|im_end|>": "<|endoftext|>",
-    "<|end|>": "<|endoftext|>",
-    "<|return|>": "<|endoftext|>",
+    "<|im_end|>": END_OF_TEXT,
+    "<|end|>": END_OF_TEXT,
+    "<|return|>": END_OF_TEXT,
     "<|eot_id|>": "<|end_of_text|>",
     "<|eot|>": "<|end_of_text|>",
     "<end_of_turn>": "<eos>",

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from lmprep.tokenize.spelling import END_OF_TEXT
+
 SplitRuleName = Literal["gpt2", "cl100k", "o200k", "llama3", "llama4", "qwen"]
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -15,7 +17,6 @@ _SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _O200K = rf"{_CASED_WORDS}|{_NUMBERS}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
 
-END_OF_TEXT = "<|endoftext|>"
 _LLAMA_BOS, _LLAMA_EOS = "<|begin_of_text|>", "<|end_of_text|>"
 
 

@@ -12,11 +12,9 @@ from lmprep.tokenize.info import CONFIG_NAME, JSON_NAME
 from lmprep.tokenize.rewriting import SPACE_MARK
 from lmprep.tokenize.sentencepiece_model import SentencePieceTokenizer
 from lmprep.tokenize.sentencepiece_pieces import is_lossless
-from lmprep.tokenize.to_sentencepiece import BYTES_EOD
+from lmprep.tokenize.spelling import BYTE_PIECES, END_OF_TEXT, halves
 from lmprep.tokenize.tokenizer_json import HuggingFaceTokenizer, vocabulary_of
-from lmprep.tokenize.tokenizers_library import Library
-
-Spec = dict[str, Any]
+from lmprep.tokenize.tokenizers_library import Library, Spec
 
 _BYTE_DECODERS = [{"type": "ByteFallback"}, {"type": "Fuse"}]
 _OUT_OF_REACH = -1e6  # a unigram score at which a piece never beats its own spelling
@@ -69,9 +67,9 @@ def _to_spec(tokenizer: Tokenizer) -> Spec:
         return spec
     if isinstance(tokenizer, HuggingFaceTokenizer):
         return tokenizer.spec()
-    vocab = {f"<0x{byte:02X}>": byte for byte in range(256)} | {BYTES_EOD: 256}
+    vocab = {piece: number for number, piece in enumerate([*BYTE_PIECES, END_OF_TEXT])}
     model = {"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": True}
-    return _spec(model, [BYTES_EOD], [], _BYTE_DECODERS)
+    return _spec(model, [END_OF_TEXT], [], _BYTE_DECODERS)
 
 
 def _check_ids(spec: Spec, tokenizer: SentencePieceTokenizer) -> None:
@@ -165,12 +163,8 @@ def _from_sentencepiece(proto: Any) -> Spec:
 
 def _merges(scores: dict[str, float]) -> list[tuple[str, str]]:
     """SentencePiece joins any two neighbours that spell a piece, the best piece first."""
-    return [
-        (piece[:cut], piece[cut:])
-        for piece in sorted(scores, key=lambda piece: -scores[piece])
-        for cut in range(len(piece) - 1, 0, -1)
-        if piece[:cut] in scores and piece[cut:] in scores
-    ]
+    best_first = sorted(scores, key=lambda piece: -scores[piece])
+    return [pair for piece in best_first for pair in reversed(halves(piece, scores))]
 
 
 def _isolating(texts: list[str]) -> Spec | None:

@@ -5,8 +5,7 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[att
 from lmprep.tokenize.base import Tokenizer
 from lmprep.tokenize.info import MODEL_NAME
 from lmprep.tokenize.rewriting import SPACE_MARK
-
-BYTES_EOD = "<|endoftext|>"
+from lmprep.tokenize.spelling import BYTE_PIECES, END_OF_TEXT
 
 
 def without_paths(content: bytes) -> bytes:
@@ -28,13 +27,13 @@ def without_paths(content: bytes) -> bytes:
 def _of_bytes() -> bytes:
     """A space has to be a piece. The format also demands the last two ids, which never occur."""
     model, kinds = ModelProto(), ModelProto.SentencePiece
-    pieces = [(f"<0x{byte:02X}>", kinds.BYTE) for byte in range(256)]
-    pieces += [(BYTES_EOD, kinds.CONTROL), pieces[ord(" ")], ("<unk>", kinds.UNKNOWN)]
+    pieces = [(piece, kinds.BYTE) for piece in BYTE_PIECES]
+    pieces += [(END_OF_TEXT, kinds.CONTROL), pieces[ord(" ")], ("<unk>", kinds.UNKNOWN)]
     pieces[ord(" ")] = SPACE_MARK, kinds.NORMAL
     for piece, kind in pieces:
         model.pieces.add(piece=piece, type=kind)
     trainer, normalizer = model.trainer_spec, model.normalizer_spec
-    trainer.model_type, trainer.byte_fallback, trainer.eos_piece = trainer.BPE, True, BYTES_EOD
+    trainer.model_type, trainer.byte_fallback, trainer.eos_piece = trainer.BPE, True, END_OF_TEXT
     normalizer.add_dummy_prefix = normalizer.remove_extra_whitespaces = False
     return bytes(model.SerializeToString())
 

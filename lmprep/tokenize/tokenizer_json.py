@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Collection
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import orjson
@@ -17,24 +16,25 @@ from lmprep.tokenize.compiled.pieces import Obstacle, Pieces
 from lmprep.tokenize.info import JSON_NAME
 from lmprep.tokenize.json_pieces import json_pieces
 from lmprep.tokenize.special_tokens import document_end
-from lmprep.tokenize.tokenizers_library import VERSION_1, Library
+from lmprep.tokenize.spelling import UTF8_BYTES
+from lmprep.tokenize.tokenizers_library import VERSION_1, Library, Spec
 
 
-def vocabulary_of(spec: dict[str, Any]) -> dict[str, int]:
+def vocabulary_of(spec: Spec) -> dict[str, int]:
     vocab = spec["model"]["vocab"]
     if isinstance(vocab, list):  # unigram: pairs of piece and score
         vocab = {piece: number for number, (piece, _) in enumerate(vocab)}
     return vocab | {token["content"]: token["id"] for token in spec.get("added_tokens", [])}
 
 
-def plain_spec(spec: dict[str, Any]) -> dict[str, Any]:
+def plain_spec(spec: Spec) -> Spec:
     """`spec` without what would cut, pad, wrap or randomise a document."""
     model = spec["model"] | ({"dropout": None} if "dropout" in spec["model"] else {})
     unused = dict.fromkeys(("truncation", "padding", "post_processor"))
     return spec | {"model": model, "added_tokens": _as_numbered(spec)} | unused
 
 
-def _as_numbered(spec: dict[str, Any]) -> list[dict[str, Any]]:
+def _as_numbered(spec: Spec) -> list[Spec]:
     """The added tokens with the ids that the library gives them, whatever the file declares."""
     ids = vocabulary_of({"model": spec["model"]})
     free = len(spec["model"]["vocab"])
@@ -43,7 +43,7 @@ def _as_numbered(spec: dict[str, Any]) -> list[dict[str, Any]]:
     return [token | {"id": ids[token["content"]]} for token in spec.get("added_tokens", [])]
 
 
-def _hide(spec: dict[str, Any], special: Collection[str], salt: str) -> dict[str, Any]:
+def _hide(spec: Spec, special: Collection[str], salt: str) -> Spec:
     """`spec` with its special tokens renamed, so that no text spells them.
 
     `encode_special_tokens` is not enough: a model that has `</s>` in its own vocabulary, as every
@@ -129,7 +129,7 @@ class HuggingFaceTokenizer(LibraryTokenizer):
                 "check the file, or upgrade tokenizers"
             ) from None
 
-    def spec(self) -> dict[str, Any]:
+    def spec(self) -> Spec:
         """The file as `plain_spec` gives it. It is large, so it is read anew for each use."""
         return plain_spec(json.loads(self.files[JSON_NAME]))
 
@@ -144,6 +144,10 @@ class HuggingFaceTokenizer(LibraryTokenizer):
             raise LmprepError(
                 f"{self._name} cannot encode the text ({error}); use a tokenizer that covers it"
             ) from error
+
+    def keeps_every_byte(self) -> bool:
+        pieces = self._pieces  # the compiled encoder normalises at most by NFC
+        return isinstance(pieces, Pieces) and bool(pieces.byte_ids[UTF8_BYTES].min() >= 0)
 
     def _compilable(self) -> Pieces | Obstacle:
         return self._pieces

@@ -3,8 +3,7 @@
 import pickle
 
 from lmprep.tokenize.base import Tokenizer
-
-_END_OF_TEXT = "<|endoftext|>"  # as nanoGPT prints GPT-2's separator
+from lmprep.tokenize.spelling import END_OF_TEXT
 
 
 def _spellings(tokenizer: Tokenizer) -> dict[int, str]:
@@ -16,7 +15,7 @@ def _spellings(tokenizer: Tokenizer) -> dict[int, str]:
     skip = len(tokenizer.decode(before))
     spellings = {n: tokenizer.decode([*before, n])[skip:] for n in range(len(sizes))}
     eod_id = tokenizer.info.eod_id
-    return spellings | {eod_id: spellings[eod_id] or _END_OF_TEXT}
+    return spellings | {eod_id: spellings[eod_id] or END_OF_TEXT}  # as nanoGPT prints GPT-2's
 
 
 def nanogpt_meta(vocab_size: int, tokenizer: Tokenizer | None) -> bytes:

@@ -9,25 +9,12 @@ import pyarrow as pa
 
 from lmprep.errors import LmprepError, listed
 from lmprep.prep.corpus import Part
-from lmprep.tokenize.base import ByteTokenizer, LibraryTokenizer, Tokenizer
-from lmprep.tokenize.compiled.pieces import Pieces
+from lmprep.tokenize.base import Tokenizer
 from lmprep.tokenize.sampling import draw_sample
-from lmprep.tokenize.sentencepiece_model import SentencePieceTokenizer, is_lossless
 
 MAX_LOST_SHARE = 0.001
 _SAMPLE_BYTES = 1_000_000
 _SAMPLE_BYTES_A_SOURCE = 100_000
-_UTF8_BYTES = [*range(0xC0), *range(0xC2, 0xF5)]
-
-
-def _keeps_every_byte(tokenizer: Tokenizer) -> bool:
-    """If its settings say so, no sample is needed."""
-    if isinstance(tokenizer, SentencePieceTokenizer):
-        return is_lossless(tokenizer.model)
-    if isinstance(tokenizer, LibraryTokenizer):  # the compiled encoder normalises at most by NFC
-        pieces = tokenizer._compilable()
-        return isinstance(pieces, Pieces) and bool(pieces.byte_ids[_UTF8_BYTES].min() >= 0)
-    return isinstance(tokenizer, ByteTokenizer)
 
 
 def _characters(text: str) -> Counter[str]:
@@ -44,7 +31,7 @@ def measure_lost_text(
     corpus: Path, parts: list[Part], tokenizer: Tokenizer, allow_lossy: bool
 ) -> dict[str, float]:
     """The share of characters that decoding does not give back, for each source that loses any."""
-    if _keeps_every_byte(tokenizer):
+    if tokenizer.keeps_every_byte():  # then no sample is needed
         return {}
     budget = max(_SAMPLE_BYTES, _SAMPLE_BYTES_A_SOURCE * len({part.source for part in parts}))
     shares, refused = {}, []

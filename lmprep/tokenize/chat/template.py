@@ -16,6 +16,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from lmprep.errors import LmprepError
 from lmprep.prep.conversations import Message
+from lmprep.tokenize.spelling import any_of
 
 ESCAPE = "\ud800"  # breaks up a special token that a turn's content spells
 _GENERATED = "\ud801"  # on each side of a {% generation %} block
@@ -80,9 +81,8 @@ class ChatTemplate:
     def __init__(self, source: str, special: Collection[str], names: Mapping[str, str]) -> None:
         self._template = _compile(source)
         self._names = {"tools": None, "documents": None, **names}
-        longest_first = sorted(special, key=len, reverse=True)
-        self.special = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-        self._next_special = re.compile(rf"\s*(?:{self.special.pattern})")
+        self.special = re.compile(any_of(special))
+        self._next_special = re.compile(rf"\s*{self.special.pattern}")
         self._layout = lru_cache(maxsize=1024)(self._layout_of)
 
     def prompt(self, messages: Sequence[Message]) -> str:
