@@ -84,6 +84,14 @@ def folder_kind(folder: Path) -> str | None:
     return str(_read_json(path)["kind"]) if path.is_file() else None
 
 
+def kind_if_ours(folder: Path) -> str | None:
+    """`folder_kind`, for a folder that may hold another tool's manifest.json."""
+    try:
+        return folder_kind(folder)
+    except LmprepError:
+        return None
+
+
 def no_manifest(folder: Path, command: str = "lmprep") -> LmprepError:
     """The error for a folder that should have been finished by `command`."""
     if not folder.exists():

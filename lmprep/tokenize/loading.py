@@ -9,7 +9,7 @@ from typing import Any
 from lmprep.errors import LmprepError, suggest
 from lmprep.storage.files import LOCK_NAME, StrPath
 from lmprep.storage.hub import download_file
-from lmprep.storage.manifests import MANIFEST_NAME, folder_kind
+from lmprep.storage.manifests import kind_if_ours
 from lmprep.tokenize import conversion
 from lmprep.tokenize.base import ByteTokenizer, Tokenizer
 from lmprep.tokenize.conversion import MERGES_NAME, VOCAB_NAME
@@ -121,7 +121,7 @@ def _from_file(path: Path, eod: str | None, split_rule: str | None) -> Tokenizer
     config = settings.for_exports()
     if settings.eos not in (None, tokenizer.separator()):
         config["eos_token"] = settings.eos  # which a chat template may write
-    if (path.parent / LOCK_NAME).exists() and folder_kind(path.parent) == TokenizerManifest.KIND:
+    if kind_if_ours(path.parent) == TokenizerManifest.KIND:
         config = TokenizerManifest.read(path.parent).tokenizer.config | config
     return _configured(tokenizer, config)
 
@@ -148,7 +148,7 @@ def _read(path: Path, eod: str | None, split_rule: str | None) -> Tokenizer:
 
 def _is_trained(folder: Path) -> bool:
     """Whether `lmprep tokenize` wrote the folder."""
-    return (folder / LOCK_NAME).exists() or (folder / MANIFEST_NAME).exists()
+    return (folder / LOCK_NAME).exists() or kind_if_ours(folder) is not None
 
 
 def _download(name: str) -> Path:

@@ -164,6 +164,12 @@ def test_other_faults_are_named(tmp_path):
         load_tokenizer(tmp_path)
 
 
+def test_another_tool_s_manifest_does_not_make_a_folder_ours(tmp_path):
+    path = write_byte_level(tmp_path, special=["<s>"])
+    (tmp_path / "manifest.json").write_text('{"name": "a model"}')
+    assert [load_tokenizer(spec).separator() for spec in (tmp_path, path)] == ["<s>", "<s>"]
+
+
 def test_a_hub_name_is_found_through_the_hub_client(tmp_path, monkeypatch):
     """The real client, offline, on a cache laid out as the Hub's."""
     constants = pytest.importorskip("huggingface_hub.constants")

@@ -14,10 +14,13 @@ from lmprep.errors import LmprepError
 from lmprep.prep.corpus import CorpusManifest
 from lmprep.prep.documents import iter_documents
 from lmprep.prep.ingest import ingest
+from lmprep.storage.files import LOCK_NAME
 from lmprep.tokenize import sampling
+from lmprep.tokenize.chat.default import DEFAULT_TEMPLATE
 from lmprep.tokenize.loading import load_tokenizer
 from lmprep.tokenize.training import train_tokenizer
 from lmprep.tokenize.vocabulary import default_vocab_size
+from tests.chats import chat
 from tests.tokenize.helpers import AWKWARD, encode_each, made_up_text
 
 both_types = pytest.mark.parametrize("model_type", ["bpe", "unigram"])
@@ -165,6 +168,14 @@ def test_a_rerun_keeps_what_is_right_and_redoes_the_rest(tmp_path):
     make_corpus(tmp_path, {"one": [made_up_text(500)], "two": ["more"]})
     again = train_tokenizer(corpus, out, vocab_size=300, replace=True)
     assert list(again["sources"]) == ["one", "two"]
+
+
+def test_a_copy_without_hidden_files_keeps_the_chat_template(tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"messages": chat("Why?", "Because.")}))
+    ingest(tmp_path / "a.jsonl", tmp_path / "corpus", chat="messages", val_fraction=0, workers=1)
+    train_tokenizer(tmp_path / "corpus", tmp_path / "out")
+    (tmp_path / "out" / LOCK_NAME).unlink()
+    assert load_tokenizer(tmp_path / "out").info.chat_template == DEFAULT_TEMPLATE
 
 
 def test_other_files_are_never_replaced(corpus, tmp_path):

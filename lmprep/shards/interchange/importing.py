@@ -30,7 +30,7 @@ from lmprep.shards.manifest import (
     SplitName,
 )
 from lmprep.storage.files import StrPath
-from lmprep.storage.manifests import folder_kind, no_manifest
+from lmprep.storage.manifests import kind_if_ours, no_manifest
 from lmprep.storage.output_folder import open_output, work_folder
 from lmprep.tokenize.base import Tokenizer
 from lmprep.tokenize.loading import for_publishing, open_saved
@@ -153,10 +153,7 @@ def _our_export(path: Path) -> TokensManifest | None:
     """The manifest of a folder from `lmprep export`, once its files are checked."""
     if not path.is_dir():
         return None
-    try:
-        kind = folder_kind(path)
-    except LmprepError:  # another tool's manifest.json
-        return None
+    kind = kind_if_ours(path)
     if kind is None and work_folder(path, "export").exists():
         raise no_manifest(path, "`lmprep export`")
     if kind == ShardsManifest.KIND:
