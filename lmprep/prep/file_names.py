@@ -51,7 +51,7 @@ _CODE = re.compile(
     "py[ix]?|ipynb|[bz]?a?sh|bat|ps1|[ch](pp|xx)?|cc|cuh?|rs|go|java|kt|scala|swift|rb|php|lua|r|jl|m|"
     "[mc]?[jt]sx?|vue|s?css|sql|ya?ml|toml|ini|cfg|conf|cmake|mk|gradle|slurm|sbatch|log"
 )
-_SPLIT_WORD = re.compile(
+SPLIT_WORD = re.compile(
     r"(?<![a-z])(?:(train(?:ing)?)|val|valid|validation|dev|(?:dev)?test|testing|eval|evaluation|"
     r"h[eo]ld[-_]?out)(?:set|data)?(?![a-z])"
 )
@@ -111,7 +111,7 @@ def _split_words(path: str, ordinary: set[str], *, strict: bool) -> Iterable[tup
     """
     parent = ""
     for name in path.lower().split("/"):
-        if (word := _SPLIT_WORD.search(name)) and f"{parent}/{name}"[1:] not in ordinary:
+        if (word := SPLIT_WORD.search(name)) and f"{parent}/{name}"[1:] not in ordinary:
             rest = name[: word.start()] + name[word.end() :].partition(".")[0] if strict else ""
             yield f"{parent}/{re.sub(r'[-_. 0-9]', '', rest)}", bool(word[1])
         parent += f"/{name}"

@@ -40,6 +40,9 @@ def parquet(**columns):
         "train.bin val.bin",
         "Train.bin DEV.bin",
         "train/0.bin eval/0.bin",
+        "train.bin heldout.bin",
+        "training/0.bin evaluation/0.bin",
+        "wiki_trainset.bin wiki_valset.bin",
         "wiki_train.bin wiki_val.bin",
         "train_wiki_3.bin dev_wiki.bin",
         "wiki-train/a.bin wiki-valid/a.bin",
@@ -56,7 +59,9 @@ def test_a_split_follows_the_name_in_a_folder_and_one_at_a_time(names):
         assert all_tokens(out) == {(source, "train"): [0], (source, "val"): [1]}
 
 
-@pytest.mark.parametrize("name", ["test.bin", "dev_blogs.bin", "dev/0.bin", "a/unit-test.bin"])
+@pytest.mark.parametrize(
+    "name", ["test.bin", "dev_blogs.bin", "dev/0.bin", "a/unit-test.bin", "hold_out.bin"]
+)
 def test_a_name_that_may_be_held_out_needs_the_flag(name):
     files(f"news.bin {name}")
     for given in ("data", "data/**/*.bin"):
@@ -66,12 +71,13 @@ def test_a_name_that_may_be_held_out_needs_the_flag(name):
     assert sorted(all_tokens("out")["x", "train"]) == [0, 1]
 
 
-def test_a_test_split_is_used_only_when_asked_for():
-    _, test = files("train.bin test.bin")
+@pytest.mark.parametrize("name", ["test.bin", "testing.bin", "testset.bin"])
+def test_a_test_split_is_used_only_when_asked_for(name):
+    _, test = files(f"train.bin {name}")
     import_tokens("data", "out", **FLAT)
     with pytest.raises(LmprepError, match="test split"):
         import_tokens(test, "out", **FLAT)
-    import_tokens(test, "out", split="val", **FLAT)
+    import_tokens(test, "out", name="data", split="val", **FLAT)
     assert all_tokens("out") == {("data", "train"): [0], ("data", "val"): [1]}
 
 

@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lmprep.errors import LmprepError
+from lmprep.prep.file_names import SPLIT_WORD
 
-_WORD = re.compile(r"(?<![a-z])(train|training|val|valid|validation|dev|eval|test)(?![a-z])")
 _NUMBERS = re.compile(r"-\d+-of-\d+[^.]*|\d+")  # the Hub's names may go on with a hash
-_SPLITS = {"train": "train", "training": "train", "test": "test"}  # the other words mean "val"
 _UNAMBIGUOUS = ("train", "training", "val", "valid", "validation")
 NAMED_SHARD = re.compile(r"(.+)_(train|val)(_\d+)?")  # llm.c's names, and those of our exports
 
@@ -20,15 +19,17 @@ class NamedSplit(NamedTuple):
 
 
 def is_split_word(name: str) -> bool:
-    return bool(_WORD.fullmatch(name.lower()))
+    """Whether a name says too little to be a source's."""
+    return name.lower() in (*_UNAMBIGUOUS, "dev", "eval", "test")
 
 
 def _readings(path: Path) -> Iterator[tuple[str, str]]:
-    """Each split word of a name, with the pattern that the rest makes."""
+    """The split that each split word of a name means, with the pattern that the rest makes."""
     name = _NUMBERS.sub("", path.name.lower())
-    for word in _WORD.finditer(name):
+    for word in SPLIT_WORD.finditer(name):
         before, after = name[: word.start()], name[word.end() :]
-        yield word[0], re.sub(r"[-_. ]", "", f"{before}/{after}")
+        split = "train" if word[1] else "test" if "test" in word[0] else "val"
+        yield split, re.sub(r"[-_. ]", "", f"{before}/{after}")
 
 
 class SplitFinder:
@@ -45,7 +46,7 @@ class SplitFinder:
             if stated := self._stated(path):
                 return NamedSplit(stated.split, stated.twin / file.relative_to(path))
         for path in below[:-1] or below:
-            if any(_SPLITS.get(word) != "train" for word, _ in _readings(path)):
+            if any(split != "train" for split, _ in _readings(path)):
                 raise LmprepError(
                     f"{path} is named like held-out data, but no training split of the same name "
                     "lies beside it; give --split train or --split val. If the files differ in "
@@ -60,9 +61,9 @@ class SplitFinder:
         sure = named[2] if named else alone if alone in _UNAMBIGUOUS else None
         if sure in ("train", "training"):
             return NamedSplit("train", path)
-        for word, pattern in _readings(path):
-            if _SPLITS.get(word) != "train" and (twin := self._twins(path.parent).get(pattern)):
-                return NamedSplit(_SPLITS.get(word, "val"), twin)
+        for split, pattern in _readings(path):
+            if split != "train" and (twin := self._twins(path.parent).get(pattern)):
+                return NamedSplit(split, twin)
         return NamedSplit("val", path) if sure else None
 
     def _twins(self, folder: Path) -> dict[str, Path]:
@@ -70,7 +71,7 @@ class SplitFinder:
             self._training_names[folder] = {
                 pattern: path
                 for path in sorted(folder.iterdir(), reverse=True)
-                for word, pattern in _readings(path)
-                if _SPLITS.get(word) == "train"
+                for split, pattern in _readings(path)
+                if split == "train"
             }
         return self._training_names[folder]
