@@ -17,11 +17,15 @@ os.environ.update(
 import pytest
 from click.testing import CliRunner
 from hypothesis import settings
+from hypothesis.internal.conjecture import providers
 
 from lmprep.tools.cli import cli
 
 settings.register_profile("lmprep", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("lmprep")
+# Hypothesis also draws the constants of every module that is imported, so a test's examples would
+# depend on the tests before it. It has no setting for that.
+providers._get_local_constants = lambda: providers._local_constants
 
 
 # What `make quick` leaves out: tests that start processes or servers, compile, or train many times.
