@@ -136,10 +136,10 @@ def tokenizer_faults(old: Plan, vocab_size: int, tokenizer_hash: str | None) -> 
 def cut(plan: Plan, step: int) -> Plan:
     """The plan as far as `step`."""
     segments = [
-        segment.model_copy(update={"last_step": min(segment.last_step, step)})
+        segment.changed(last_step=min(segment.last_step, step))
         for segment in plan.segments
         if segment.first_step <= step
     ]
-    pins = [pin.model_copy(update={"since_step": min(pin.since_step, step)}) for pin in plan.pins]
+    pins = [pin.changed(since_step=min(pin.since_step, step)) for pin in plan.pins]
     amendments = [amendment for amendment in plan.amendments if amendment.step <= step]
     return plan.changed(segments=segments, pins=pins, amendments=amendments)

@@ -193,7 +193,7 @@ def _resolve(table: Table, draft: Draft, planned: Plan | None, faults: list[str]
         faults += combination_faults(draft.train, tables["optimizer"], tables["guard"])
     if not (draft.data and draft.phases and draft.model and draft.train and all(tables.values())):
         return None
-    data = draft.data.model_copy(update={"shards": [str(f.resolve()) for f in draft.folders]})
+    data = draft.data.changed(shards=[str(folder.resolve()) for folder in draft.folders])
     parts = {"data": data, "phase": draft.phases, "model": draft.model, "train": draft.train}
     return Recipe.model_validate({"seed": draft.seed, **parts, **tables})
 

@@ -46,7 +46,7 @@ def shortage_faults(request: PlanRequest, layout: Layout) -> list[str]:
 
 
 def _can_rebalance(request: PlanRequest) -> bool:
-    data = request.data.model_copy(update={"on_exhausted": "rebalance"})
+    data = request.data.changed(on_exhausted="rebalance")
     return not lay_out(replace(request, data=data)).short
 
 
@@ -62,7 +62,7 @@ def _fitting_budget(request: PlanRequest, steps: int) -> list[str]:
         return tokens if key == "tokens" else done.steps + more
 
     def attempt(blocks: int) -> Layout:
-        train = request.train.model_copy(update={key: budget(blocks)})
+        train = request.train.changed(**{key: budget(blocks)})
         return lay_out(replace(request, train=train))
 
     fits, fails = 0, (steps - done.steps) // done.run_length
@@ -83,7 +83,7 @@ def _fitting_weight(request: PlanRequest, layout: Layout, name: str, excess: int
         digit = Fraction(10) ** (math.floor(math.log10(weight)) - 2)
         lower = float(weight // digit * digit)
         phases = list(request.phases)
-        phases[number] = phases[number].model_copy(update={"weights": weights | {name: lower}})
+        phases[number] = phases[number].changed(weights=weights | {name: lower})
         if name not in lay_out(replace(request, phases=phases)).short:
             key = key_text("phase", number, "weights", name)
             return [f"lower its weight to {key} = {value_text(lower)}"]

@@ -170,8 +170,7 @@ def _read_phases(tables: Any, faults: list[str]) -> list[Phase] | None:
             faults += [f"phase[{number}].{fault}" for fault in found]
             start = phase.until or start
             if not found:
-                name = phase.name or f"phase-{number + 1}"
-                phases.append(phase.model_copy(update={"name": name}))
+                phases.append(phase.changed(name=phase.name or f"phase-{number + 1}"))
     return phases if len(phases) == len(tables) else None
 
 

@@ -228,7 +228,7 @@ def _fitted(preset: Preset, folders: list[Shards], max_tokens: int | None) -> Ta
     sizing = _shrunk(limits, preset, folders, data, max_tokens)
     pins = _pins(folders, data, sizing.seq_len)
     if all(max(pin.val_tokens, pin.tail_tokens) <= sizing.seq_len for pin in pins):
-        data = data.model_copy(update={"val_tail": 0.1})  # or no source has a window to test on
+        data = data.changed(val_tail=0.1)  # or no source has a window to test on
         sizing = _shrunk(limits, preset, folders, data, max_tokens)
     steps = max(sizing.steps, _affordable(replace(sizing, steps=_FEWEST_STEPS), max_tokens))
     epochs = steps * sizing.batch_size / sum(sizing.windows.values())
@@ -248,7 +248,7 @@ def _fitted(preset: Preset, folders: list[Shards], max_tokens: int | None) -> Ta
 
 
 def _pins(folders: list[Shards], data: DataSettings, seq_len: int) -> list[Pin]:
-    data = data.model_copy(update={"seq_len": seq_len})
+    data = data.changed(seq_len=seq_len)
     return [pin_source(shards, name, data, 0) for shards in folders for name in shards.sources]
 
 

@@ -78,6 +78,11 @@ def task_options(command: Any) -> Any:
     return command
 
 
+def set_flags(overrides: tuple[str, ...]) -> list[object]:
+    """`--set` again, for the next command."""
+    return [word for override in overrides for word in ("--set", override)]
+
+
 def shards_flags(shards: tuple[Path, ...]) -> list[object]:
     """`--shards` again, for the next command."""
     return [word for folder in shards for word in ("--shards", folder)]

@@ -13,7 +13,14 @@ from lmprep.curriculum.planning.prepare import prepare
 from lmprep.curriculum.recipe.schema import recipe_schema
 from lmprep.curriculum.starter.first_recipe import init_recipe
 from lmprep.progress import printable, warn
-from lmprep.tools.commands.flags import PATH, json_option, set_option, shards_flags, shards_option
+from lmprep.tools.commands.flags import (
+    PATH,
+    json_option,
+    set_flags,
+    set_option,
+    shards_flags,
+    shards_option,
+)
 from lmprep.tools.commands.printing import print_json, print_next, print_table
 from lmprep.units import format_count
 
@@ -80,8 +87,8 @@ def plan_command(
         _print_sources(curriculum, ledger)
     for message in curriculum.warnings:
         warn(message)
-    flags = [word for override in overrides for word in ("--set", override)]
-    print_next("train", recipe, "-o", recipe.parent / "run", *flags, *shards_flags(shards))
+    flags = set_flags(overrides) + shards_flags(shards)
+    print_next("train", recipe, "-o", recipe.parent / "run", *flags)
 
 
 def _print_run(curriculum: Curriculum, ledger: Ledger) -> None:

@@ -12,7 +12,14 @@ import lmprep
 from lmprep.curriculum.accounting.ledger_tables import size_text
 from lmprep.curriculum.accounting.scores import headline, scores_table
 from lmprep.curriculum.accounting.task_scores import tasks_table
-from lmprep.tools.commands.flags import PATH, json_option, set_option, shards_flags, shards_option
+from lmprep.tools.commands.flags import (
+    PATH,
+    json_option,
+    set_flags,
+    set_option,
+    shards_flags,
+    shards_option,
+)
 from lmprep.tools.commands.printing import print_json, print_next, print_table
 from lmprep.train.result import TrainResult
 from lmprep.train.stopping import Interrupted
@@ -53,8 +60,7 @@ def exit_if_signalled(result: TrainResult) -> None:
 
 
 def _flags_to_repeat(options: dict[str, Any]) -> list[object]:
-    flags: list[object] = [word for pair in options["overrides"] for word in ("--set", pair)]
-    flags += shards_flags(options["shards"])
+    flags = set_flags(options["overrides"]) + shards_flags(options["shards"])
     if options["dry_run"]:  # it has changed nothing, so these are still to be done
         flags += ["--from", options["from_checkpoint"]] if options["from_checkpoint"] else []
         flags += ["--weights-only"] if options["weights_only"] else []
