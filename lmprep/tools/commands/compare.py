@@ -1,6 +1,5 @@
 """`lmprep compare`."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -8,21 +7,20 @@ import click
 
 import lmprep
 from lmprep.judge.comparison.results import comparison_tables
-from lmprep.tables import latex, markdown
 from lmprep.tools.commands.flags import (
     PATH,
-    choice_option,
     device_option,
     json_option,
     shards_option,
+    table_format_option,
     task_options,
 )
-from lmprep.tools.commands.printing import print_json, print_next, print_tables
+from lmprep.tools.commands.printing import is_first_rank, print_json, print_next, print_tables
 
 
 @click.command("compare")
 @click.argument("runs", type=PATH, nargs=-1, required=True, metavar="RUN RUN...")
-@choice_option("--format", ["table", "markdown", "latex"])
+@table_format_option
 @task_options
 @click.option(
     "--windows",
@@ -41,13 +39,10 @@ def compare_command(runs: tuple[Path, ...], format: str, as_json: bool, **option
       lmprep compare base more-code --task arc_easy.jsonl --format markdown
     """
     result = lmprep.compare(runs, **options)
-    if os.environ.get("RANK", "0") != "0":
+    if not is_first_rank():
         return
     if as_json:
         print_json(result)
-    elif format == "table":
-        print_tables(comparison_tables(result))
     else:
-        written = map(markdown if format == "markdown" else latex, comparison_tables(result))
-        click.echo("\n".join(written), nl=False)
+        print_tables(comparison_tables(result), format)
     print_next("report", *runs, "-o", "report.html")

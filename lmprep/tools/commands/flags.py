@@ -53,6 +53,7 @@ shards_option = click.option(
     multiple=True,
     help="Where the shards are now; repeat it for each folder.",
 )
+table_format_option = choice_option("--format", ["table", "markdown", "latex"])
 device_option = choice_option("--device", ["auto", "cpu", "cuda"], "`auto` is CUDA if present.")
 
 

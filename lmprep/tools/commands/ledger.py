@@ -11,21 +11,20 @@ from lmprep.curriculum.accounting.record import open_accounted
 from lmprep.curriculum.accounting.run_folder import StoredRun
 from lmprep.curriculum.accounting.trace import DocumentTrace, StepTrace, trace_document, trace_step
 from lmprep.progress import note
-from lmprep.tables import latex, markdown
 from lmprep.tools.commands.flags import (
     PATH,
-    choice_option,
     json_option,
     shards_flags,
     shards_option,
+    table_format_option,
 )
-from lmprep.tools.commands.printing import print_json, print_next, print_table
+from lmprep.tools.commands.printing import print_json, print_next, print_table, print_tables
 
 
 @click.command("ledger")
 @click.argument("run", type=PATH)
 @click.option("--step", type=int, help="As it was after this step.  [default: the latest saved]")
-@choice_option("--format", ["table", "markdown", "latex"])
+@table_format_option
 @shards_option
 @json_option
 def ledger_command(
@@ -41,13 +40,8 @@ def ledger_command(
     ledger = ledger_of(stored, step)
     if as_json:
         print_json(ledger)
-    elif format == "table":
-        for table in ledger_tables(stored.curriculum, ledger):
-            print_table(*table)
-            click.echo()
     else:
-        for table in ledger_tables(stored.curriculum, ledger):
-            click.echo(markdown(table) if format == "markdown" else latex(table))
+        print_tables(ledger_tables(stored.curriculum, ledger), format)
     print_next("audit", run, *shards_flags(shards))
 
 

@@ -1,6 +1,5 @@
 """`lmprep eval` and `lmprep sample`."""
 
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +17,7 @@ from lmprep.tools.commands.flags import (
     shards_option,
     task_options,
 )
-from lmprep.tools.commands.printing import print_json, print_next, print_tables
+from lmprep.tools.commands.printing import is_first_rank, print_json, print_next, print_tables
 
 if TYPE_CHECKING:  # it loads torch
     from lmprep.judge.evaluating import Evaluation
@@ -80,7 +79,7 @@ def eval_command(run: Path, as_json: bool, **options: Any) -> None:
       lmprep eval run --harness hellaswag,piqa
     """
     result = lmprep.evaluate(run, **options)
-    if os.environ.get("RANK", "0") == "0":
+    if is_first_rank():
         (print_json if as_json or options["answers"] else print_scores)(result)
         print_next("sample", run, "--prompt", "The")
 

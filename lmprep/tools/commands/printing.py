@@ -1,6 +1,7 @@
 """How commands print a result, and the likely next command."""
 
 import json
+import os
 import shlex
 import sys
 from collections.abc import Iterable, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 import click
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Table as RichTable
 from rich.text import Text
 
 from lmprep.errors import LmprepError
@@ -18,9 +19,14 @@ from lmprep.progress import note, printable
 from lmprep.shards.manifest import DEFAULT_SHARD_TOKENS, ShardsManifest
 from lmprep.storage.manifests import MANIFEST_NAME
 from lmprep.storage.remote import redact
-from lmprep.tables import cell_text
+from lmprep.tables import Table, cell_text, latex, markdown
 
 _LOG_WIDTH = 1000
+
+
+def is_first_rank() -> bool:
+    """Under `torchrun` every rank gets the result, and one prints it."""
+    return os.environ.get("RANK", "0") == "0"
 
 
 def print_json(result: Any) -> None:
@@ -33,7 +39,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], title:
     def cell(value: object) -> Text:
         return Text(cell_text(value))
 
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for column, header in enumerate(headers):
         table.add_column(cell(header), justify="right" if column else "left", overflow="fold")
     for row in rows:
@@ -44,10 +50,14 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], title:
     console.print(table)
 
 
-def print_tables(tables: Iterable[Sequence[Any]]) -> None:
+def print_tables(tables: Iterable[Table], format: str = "table") -> None:
     for number, table in enumerate(tables):
-        click.echo("\n" * bool(number), nl=False)
-        print_table(*table)
+        if number:
+            click.echo()
+        if format == "table":
+            print_table(*table)
+        else:
+            click.echo(markdown(table) if format == "markdown" else latex(table), nl=False)
 
 
 def print_next(*words: object) -> None:

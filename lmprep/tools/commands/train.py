@@ -1,6 +1,5 @@
 """`lmprep train`."""
 
-import os
 import signal
 from collections.abc import Callable
 from pathlib import Path
@@ -20,7 +19,7 @@ from lmprep.tools.commands.flags import (
     shards_flags,
     shards_option,
 )
-from lmprep.tools.commands.printing import print_json, print_next, print_table
+from lmprep.tools.commands.printing import is_first_rank, print_json, print_next, print_table
 from lmprep.train.result import TrainResult
 from lmprep.train.stopping import Interrupted
 
@@ -103,7 +102,7 @@ def train_command(recipe: Path, out: Path | None, as_json: bool, **options: Any)
       lmprep train anneal.toml -o anneal --from run/checkpoints/step-00020000
     """
     result = result_of(lambda: lmprep.train_model(recipe, out, **options))
-    if os.environ.get("RANK", "0") == "0":
+    if is_first_rank():
         (print_json if as_json else print_summary)(result)
         if result["steps"] == result["total_steps"] and not result["dry_run"]:
             print_next("ledger", out)
