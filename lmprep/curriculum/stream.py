@@ -13,13 +13,12 @@ from torch.utils.data import IterableDataset, get_worker_info
 from lmprep.curriculum.accounting.ledger import Ledger, ledger_at
 from lmprep.curriculum.accounting.record import RankLog, StoredRecord, begin_record, open_accounted
 from lmprep.curriculum.accounting.run_folder import ShardPaths
-from lmprep.curriculum.accounting.run_recipe import shards_override
 from lmprep.curriculum.order.addresses import Addresses, addresses, step_ranges, step_rows
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.curriculum.order.digest import rows_digest
 from lmprep.curriculum.order.rows import PAD_TARGET, RowTokens, read_rows
 from lmprep.curriculum.planning.prepare import prepare
-from lmprep.curriculum.recipe.tables import Overrides, RecipeLike, override_list
+from lmprep.curriculum.recipe.tables import Overrides, RecipeLike
 from lmprep.errors import LmprepError
 from lmprep.progress import warn
 from lmprep.storage.files import StrPath
@@ -226,9 +225,10 @@ def open_stream(
     if amend and not recorded:
         raise LmprepError("amend=True changes the plan of a record; name one that exists")
     if isinstance(recipe, Mapping) or not Path(recipe).is_dir():
-        changes = [*override_list(overrides), *shards_override(shards)]
         at_step = start_step if recorded else 0
-        curriculum = prepare(recipe, changes, parent=recorded, at_step=at_step, amend=amend)
+        curriculum = prepare(
+            recipe, overrides, shards=shards, parent=recorded, at_step=at_step, amend=amend
+        )
     elif overrides:
         raise LmprepError(f"{recipe} is a run, whose plan is fixed; pass overrides with a recipe")
     else:

@@ -32,7 +32,7 @@ def _sampled_rows(plan: Plan, source: str, step: int) -> Iterator[tuple[np.ndarr
             numbers = np.arange(first, min(first + at_once, draws))
             places = plan.mixer(segment).positions(number, numbers)[:, None]
             units = plan.shuffles.drawn(number, segment.cursors[source] + numbers)[:, None]
-            steps = segment.first_step + places // segment.batch_size * length + offsets
+            steps = plan.steps_of_places(segment, places) + offsets
             rows = np.broadcast_arrays(
                 steps, units * length + offsets, segment.first_sample + places
             )

@@ -55,11 +55,7 @@ def _lines(header: str, table: Table) -> list[str]:
 def _unset_keys(curriculum: Curriculum, tables: Table) -> list[str]:
     """Those without a value that would get one from the model's family if they were left out."""
     recipe, model = curriculum.recipe, curriculum.recipe.model
-    defaults = model.training_defaults(
-        recipe.optimizer.name,
-        steps=curriculum.plan.steps,
-        batch_tokens=recipe.train.batch_size * recipe.data.seq_len,
-    )
+    defaults = recipe.training_defaults(curriculum.plan.steps)
     defaults = merged(defaults, {"model": getattr(model, "PRESETS", {}).get(model.preset, {})})
     return [
         key_text(name, key)

@@ -124,7 +124,7 @@ def spans_that_drew(
             places, own = plan.mixer(segment).positions(number, numbers[here]), windows[which[here]]
             # A crop follows from the sample number, which is the place where a draw is one row.
             spans = curriculum.packing.spans(source, own, segment.first_sample + places)
-            steps = segment.first_step + places // segment.batch_size * length + own % length
+            steps = plan.steps_of_places(segment, places) + own % length
             steps = steps[spans.row]
             touched = wanted.count(spans.start, spans.start + spans.length) > 0
             kept = touched & (steps <= min(segment.last_step, last_step))

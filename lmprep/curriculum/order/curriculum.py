@@ -72,8 +72,7 @@ class Curriculum:
                     "where they are with --shards PATH"
                 )
             shards = Shards(folder)
-            hashes = {self.plan.tokenizer_hash, tokenizer_hash([shards])} - {None}
-            if len(hashes) > 1 or shards.vocab_size != self.vocab_size:
+            if not self.plan.fits_tokenizer(shards.vocab_size, tokenizer_hash([shards])):
                 raise LmprepError(
                     f"{folder} was made with another tokenizer than this run's; restore the run's "
                     "shards, or say where they are with --shards PATH"

@@ -141,6 +141,11 @@ class Plan(Record):
     def extended(self, segments: list[PlanSegment]) -> "Plan":
         return self.changed(segments=self.segments + segments)
 
+    def fits_tokenizer(self, vocab_size: int, tokenizer_hash: str | None) -> bool:
+        """Whether such ids mean what the plan's do. Imported shards may have only a size."""
+        hashes = {self.tokenizer_hash, tokenizer_hash} - {None}
+        return self.vocab_size == vocab_size and len(hashes) < 2
+
     def pin(self, source: str) -> Pin:
         return self.pins[self.source_numbers[source]]
 
@@ -197,13 +202,17 @@ class Plan(Record):
                     cursors[name] += draws
         return cursors
 
+    def steps_of_places(self, segment: PlanSegment, places: np.ndarray) -> np.ndarray:
+        """The step at which each of these draws of a segment begins."""
+        return segment.first_step + places // segment.batch_size * self.run_length
+
     def step_of_draw(self, source: str, draw: int) -> int | None:
         """The step at which a source's draw begins, or None if the plan never reaches it."""
         for segment in self.segments:
             number = draw - segment.cursors.get(source, 0)
             if 0 <= number < segment.quotas.get(source, 0):
-                place = int(self.mixer(segment).positions(self.source_numbers[source], [number])[0])
-                step = segment.first_step + place // segment.batch_size * self.run_length
+                places = self.mixer(segment).positions(self.source_numbers[source], [number])
+                step = int(self.steps_of_places(segment, places)[0])
                 if step <= segment.last_step:
                     return step
         return None

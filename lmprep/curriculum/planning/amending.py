@@ -123,9 +123,8 @@ def model_faults(old: Recipe, draft: Draft) -> list[str]:
 
 
 def tokenizer_faults(old: Plan, vocab_size: int, tokenizer_hash: str | None) -> list[str]:
-    """Refuse shards whose ids mean something else. Imported shards may have only a size."""
-    hashes = {old.tokenizer_hash, tokenizer_hash} - {None}
-    if old.vocab_size == vocab_size and len(hashes) < 2:
+    """Refuse shards whose ids mean something else."""
+    if old.fits_tokenizer(vocab_size, tokenizer_hash):
         return []
     return [
         f"data.shards: their tokenizer ({vocab_size:,} ids) is not the one that the weights were "

@@ -90,11 +90,7 @@ def _rate_warnings(curriculum: Curriculum, written: WrittenKeys) -> list[str]:
     recipe, optimizer = curriculum.recipe, curriculum.recipe.optimizer
     if optimizer.name != "muon" or written.has("optimizer", "name"):
         return []
-    usual = recipe.model.training_defaults(
-        "muon",
-        steps=curriculum.plan.steps,
-        batch_tokens=recipe.train.batch_size * recipe.data.seq_len,
-    )["optimizer"]["lr"]
+    usual = recipe.training_defaults(curriculum.plan.steps)["optimizer"]["lr"]
     if not written.has("optimizer", "lr") or optimizer.lr > usual / 10:
         return []
     return [

@@ -52,7 +52,7 @@ def plan(recipe: RecipeLike, *, overrides: Overrides = (), shards: ShardPaths = 
     `recipe` is a TOML file, or its tables as a dict. `overrides` are "KEY=VALUE" strings, as for
     `--set`, or a dict such as {"train.steps": 100}. `shards` takes the place of `data.shards`.
     """
-    curriculum = prepare(recipe, [*override_list(overrides), *shards_override(shards)])
+    curriculum = prepare(recipe, overrides, shards=shards)
     for message in curriculum.warnings:
         warn(message)
     return ledger_at(curriculum, curriculum.plan.steps)
@@ -62,6 +62,7 @@ def prepare(
     recipe: RecipeLike,
     overrides: Overrides = (),
     *,
+    shards: ShardPaths = (),
     parent: Curriculum | None = None,
     at_step: int = 0,
     amend: bool = False,
@@ -74,6 +75,7 @@ def prepare(
     window never change. Nothing is printed: see the result's `warnings`.
     """
     work = _Planning(parent, at_step, amend)
+    overrides = [*override_list(overrides), *shards_override(shards)]
     return prepare_table(read_table(recipe), recipe_path(recipe), overrides, work)
 
 

@@ -1,5 +1,6 @@
 """Lays a recipe's budget and phases out as segments, from the start or from an amendment."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import cached_property
@@ -49,6 +50,14 @@ class PlanRequest:
             epochs = exact(self.max_epochs(name)[0])
             caps[name] = int(min(epochs, self.train.epochs or epochs) * self.done.units(name))
         return caps
+
+    def oversample_limits(self, sources: Iterable[str], draws: int) -> dict[str, Fraction]:
+        """What `data.max_oversample` allows each of the sources that share these draws."""
+        if not self.data.max_oversample:
+            return {}
+        tokens = {name: self.done.pin(name).available_tokens for name in sources}
+        per_token = exact(self.data.max_oversample) * draws / sum(tokens.values())
+        return {name: per_token * count for name, count in tokens.items()}
 
     def left_of_epochs(self, cursors: dict[str, int]) -> dict[str, int]:
         assert self.train.epochs
@@ -244,11 +253,7 @@ def _quotas(
     phase = request.phases[number]
     weights = request.weights(phase)
     room = {name: max(request.caps[name] - cursors[name], 0) for name in weights}
-    limits = {}
-    if request.data.max_oversample:
-        tokens = {name: request.done.pin(name).available_tokens for name in weights}
-        per_token = exact(request.data.max_oversample) * draws / sum(tokens.values())
-        limits = {name: per_token * count for name, count in tokens.items()}
+    limits = request.oversample_limits(weights, draws)
     asked = fill(draws, weights, limits)
     assert asked, "max_oversample is at least 1"
     shares = asked

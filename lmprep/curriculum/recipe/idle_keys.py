@@ -71,9 +71,7 @@ def tied_head_fault(recipe: Recipe) -> str | None:
     """The fault if the model has no head of its own, which then cannot have a rate of its own."""
     optimizer = recipe.optimizer
     actual = optimizer.lr if optimizer.embedding_lr is None else optimizer.embedding_lr
-    defaults = recipe.model.training_defaults(
-        optimizer.name, steps=1, batch_tokens=recipe.train.batch_size * recipe.data.seq_len
-    )
+    defaults = recipe.training_defaults(steps=1)
     if optimizer.head_lr in (None, actual, defaults["optimizer"].get("head_lr")):
         return None
     return (

@@ -156,3 +156,10 @@ class Recipe(Record):
         """For when no GPU's memory has been measured."""
         usual = max(self.model.TOKENS_AT_ONCE // self.data.seq_len, 1)
         return self.train.micro_batch_size or usual
+
+    def training_defaults(self, steps: int) -> dict[str, dict[str, Any]]:
+        """The tables that its model would choose, for its optimizer and batch."""
+        batch_tokens = self.train.batch_size * self.data.seq_len
+        return self.model.training_defaults(
+            self.optimizer.name, steps=steps, batch_tokens=batch_tokens
+        )

@@ -1,5 +1,6 @@
 """The mixtures that one phase of the full run may have, under its caps."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
@@ -9,7 +10,6 @@ import numpy as np
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.curriculum.planning.quotas import apportion, fill
 from lmprep.curriculum.planning.segments import PlanRequest
-from lmprep.curriculum.recipe.settings import exact
 from lmprep.errors import LmprepError, suggest
 
 Weights = dict[str, float]
@@ -49,10 +49,8 @@ class MixtureSpace:
             elsewhere = [segment.quotas[name] for segment in others if name in segment.quotas]
             rounding = max(len(elsewhere) - 1, 0)  # the planner adds up their exact shares
             room[name] = max(request.caps[name] - sum(elsewhere) - rounding, own.quotas[name])
-        if limit := recipe.data.max_oversample:
-            tokens = {name: plan.pin(name).available_tokens for name in room}
-            per_token = exact(limit) * own.draws / sum(tokens.values())
-            room = {n: min(most, -(-per_token * tokens[n] // 1)) for n, most in room.items()}
+        for name, limit in request.oversample_limits(room, own.draws).items():
+            room[name] = min(room[name], math.ceil(limit))
         if len(room := {name: min(most, own.draws) for name, most in room.items() if most}) < 2:
             raise LmprepError(f"the phase {own.name!r} draws on one source; weight two or more")
         if sum(room.values()) - own.draws < own.draws / 100:

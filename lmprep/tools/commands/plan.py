@@ -7,7 +7,6 @@ import click
 
 from lmprep.curriculum.accounting.ledger import Ledger, ledger_at
 from lmprep.curriculum.accounting.ledger_tables import size_text, token_coverage
-from lmprep.curriculum.accounting.run_recipe import shards_override
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.curriculum.planning.prepare import prepare
 from lmprep.curriculum.recipe.schema import recipe_schema
@@ -77,7 +76,7 @@ def plan_command(
     Example:
       lmprep plan recipe.toml --set train.tokens=3B
     """
-    curriculum = prepare(recipe, [*overrides, *shards_override(shards)])
+    curriculum = prepare(recipe, overrides, shards=shards)
     ledger = ledger_at(curriculum, curriculum.plan.steps)
     if as_json:
         print_json(ledger)

@@ -7,7 +7,6 @@ from lmprep.curriculum.accounting.balance import ledger_of
 from lmprep.curriculum.accounting.ledger import Ledger, ledger_at
 from lmprep.curriculum.accounting.ledger_tables import ledger_tables
 from lmprep.curriculum.accounting.run_folder import ShardPaths, StoredRun
-from lmprep.curriculum.accounting.run_recipe import shards_override
 from lmprep.curriculum.accounting.scores import ALL, overall_score, scores_table
 from lmprep.curriculum.accounting.task_scores import tasks_table
 from lmprep.curriculum.order.curriculum import Curriculum
@@ -135,6 +134,6 @@ def run_body(folder: Path, shards: ShardPaths) -> list[Html]:
 
 
 def plan_body(recipe: Path, shards: ShardPaths) -> list[Html]:
-    curriculum = prepare(recipe, shards_override(shards))
+    curriculum = prepare(recipe, shards=shards)
     ledger = ledger_at(curriculum, curriculum.plan.steps)
     return [facts(_facts(curriculum, ledger)), *_data_sections(curriculum, ledger)]
