@@ -24,6 +24,7 @@ from lmprep.shards.verify import file_faults
 from lmprep.storage.files import StrPath
 
 Line = dict[str, Any]  # of a log
+Claim = tuple[Path, Line]  # a line with a digest, and where it stands
 
 
 class _RowTally:
@@ -85,19 +86,17 @@ class _RowTally:
                     )
 
 
-def _lines(run: Accounted) -> list[Line]:
-    """Even of a log that has changed, so that the audit can say what in it is wrong."""
-    if isinstance(run, StoredRecord):
-        return run.lines()
-    return [line for line in read_log(run.folder / METRICS_NAME) if 0 <= line["step"] <= run.step]
+def _claims(run: Accounted) -> tuple[list[Claim], list[str]]:
+    """Each digest that the loop wrote down, and the faults of its logs.
 
-
-def _claims(run: Accounted, lines: list[Line]) -> list[tuple[Path, Line]]:
-    """Each digest that the loop wrote down, and where."""
+    Even a log that has changed is read, so that the audit can say what in it is wrong.
+    """
     if isinstance(run, StoredRecord):
-        return [(run.folder / BATCHES_NAME, line) for line in lines]
-    logged = [(run.folder / METRICS_NAME, line) for line in lines]
-    return [*logged, (run.checkpoint, vars(run.progress))]
+        return [(run.folder / BATCHES_NAME, line) for line in run.lines()], []
+    checkpoint, log = run.require("all"), run.folder / METRICS_NAME
+    lines = [line for line in read_log(log) if 0 <= line["step"] <= run.step]
+    claims = [*((log, line) for line in lines), (checkpoint, vars(run.progress))]
+    return claims, list(_log_faults(run, lines))
 
 
 def _replay(run: Accounted, tally: _RowTally, recorded: set[int]) -> dict[int, tuple[str, int]]:
@@ -124,9 +123,7 @@ def _replay(run: Accounted, tally: _RowTally, recorded: set[int]) -> dict[int, t
     return totals
 
 
-def _digest_faults(
-    claims: list[tuple[Path, Line]], totals: dict[int, tuple[str, int]]
-) -> Iterator[str]:
+def _digest_faults(claims: list[Claim], totals: dict[int, tuple[str, int]]) -> Iterator[str]:
     """Compare with what the loop wrote down. A digest stays wrong, so only the first is named."""
     agreed = 0
     for path, record in claims:
@@ -162,18 +159,15 @@ def audit(run: StrPath, *, shards: ShardPaths = ()) -> Ledger:
 
 
 def audit_of(stored: Accounted) -> Ledger:
-    if isinstance(stored, StoredRun):
-        stored.require("all")
+    claims, log_faults = _claims(stored)
     curriculum = stored.curriculum
     faults = [fault for s in curriculum.shards for fault in file_faults(s.folder, s.manifest)]
     if not faults:
         for name in curriculum.drawn:
             curriculum.check_origins(name)
         ledger, tally = ledger_at(curriculum, stored.step, stored.skipped), _RowTally(stored)
-        claims = _claims(stored, lines := _lines(stored))
         totals = _replay(stored, tally, {line["step"] for _, line in claims})
-        faults = list(_log_faults(stored, lines)) if isinstance(stored, StoredRun) else []
-        faults += [*_digest_faults(claims, totals), *tally.faults(ledger)]
+        faults = [*log_faults, *_digest_faults(claims, totals), *tally.faults(ledger)]
     if faults:
         raise LmprepError(f"the audit of {stored.path} failed:{listed(faults)}")
     return ledger
