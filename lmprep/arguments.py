@@ -44,15 +44,17 @@ def _parsed(function: str, parameter: inspect.Parameter, value: Any) -> Any:
 
 
 def _advice(annotation: Any, value: Any, error: ValidationError) -> str:
-    if choices := _choices(annotation):
+    if choices := literal_choices(annotation):
         given = value if isinstance(value, list | tuple) else [value]
-        return suggest(str(next((each for each in given if each not in choices), value)), choices)
+        wrong = next((each for each in given if str(each) not in choices), value)
+        return suggest(str(wrong), choices)
     if len(faults := error.errors()) == 1 and not faults[0]["loc"]:
         return faults[0]["msg"].replace("Input should", "it should")
     return f"it should be {inspect.formatannotation(annotation).replace('collections.abc.', '')}"
 
 
-def _choices(annotation: Any) -> list[str]:
+def literal_choices(annotation: Any) -> set[str]:
+    """The values of every `Literal` in an annotation."""
     if get_origin(annotation) is Literal:
-        return [str(choice) for choice in get_args(annotation)]
-    return list({choice for inner in get_args(annotation) for choice in _choices(inner)})
+        return {str(choice) for choice in get_args(annotation)}
+    return {choice for inner in get_args(annotation) for choice in literal_choices(inner)}

@@ -22,7 +22,7 @@ from lmprep.curriculum.accounting.task_scores import (
     warn_of_weak_scores,
 )
 from lmprep.curriculum.order.curriculum import Curriculum
-from lmprep.curriculum.planning.eval_files import EvalFiles, read_eval_files
+from lmprep.curriculum.planning.eval_files import EvalFiles, eval_files_of
 from lmprep.errors import LmprepError
 from lmprep.judge.exposure.finding import Exposure, task_exposure
 from lmprep.judge.harness import HarnessMetrics, find_harness_tasks, run_harness
@@ -55,9 +55,7 @@ def task_arguments(task: TaskPaths) -> list[str]:
 
 def recipe_files(run: StoredRun, world: World) -> EvalFiles:
     """What is at hand of the run's `eval.tasks` and `eval.texts`."""
-    curriculum = run.curriculum
-    settings, sources = curriculum.recipe.eval, curriculum.plan.sources
-    files = read_eval_files(settings, curriculum.recipe_folder, sources)
+    files = eval_files_of(run.curriculum)
     for fault in files.faults if world.leads else ():
         warn(f"not scored: {fault}")
     return files
@@ -90,8 +88,7 @@ def _held_out_scores(run: LoadedRun, files: EvalFiles, windows: int, carry: bool
 def _default_windows(curriculum: Curriculum, *, beside_tasks: bool) -> int:
     if not beside_tasks:
         return -(-MOST_TOKENS // curriculum.recipe.data.seq_len)
-    has_shards = all(home.exists() for home in curriculum.homes.values())
-    return curriculum.recipe.eval.windows if has_shards else 0
+    return curriculum.recipe.eval.windows if curriculum.has_shards else 0
 
 
 def evaluate(

@@ -97,6 +97,11 @@ class Curriculum:
                 )
             self.move_sources(dict.fromkeys(found, folder))
 
+    @property
+    def has_shards(self) -> bool:
+        """Whether every source's folder is still there."""
+        return all(home.exists() for home in self.homes.values())
+
     @cached_property
     def shards(self) -> list[Shards]:
         """Every folder that holds one of the plan's sources."""

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
+from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.curriculum.recipe.training_settings import EvalSettings
 from lmprep.errors import LmprepError
 
@@ -63,6 +64,11 @@ def read_eval_files(settings: EvalSettings, folder: Path, sources: Iterable[str]
 
     texts = read_all("texts", settings.texts, read_text)
     return EvalFiles(read_all("tasks", settings.tasks, read_with_shots), texts, faults)
+
+
+def eval_files_of(curriculum: Curriculum) -> EvalFiles:
+    settings, sources = curriculum.recipe.eval, curriculum.plan.sources
+    return read_eval_files(settings, curriculum.recipe_folder, sources)
 
 
 def eval_faults(

@@ -4,19 +4,15 @@ Free text can be a path, a URL or a secret, so only numbers, switches, fixed cho
 A key that is added later is thus private until somebody decides otherwise.
 """
 
-from typing import Any, Literal, get_args, get_origin
+from typing import Any
 
 from pydantic import BaseModel
+
+from lmprep.arguments import literal_choices
 
 WITHHELD_KEY = "withheld_keys"  # how many keys of a user's own model were left out
 
 _NAMES = ("family", "preset", "name", "config")  # the last is of `hf`, which drops its paths
-
-
-def _choices(annotation: Any) -> set[Any]:
-    if get_origin(annotation) is Literal:
-        return set(get_args(annotation))
-    return {choice for part in get_args(annotation) for choice in _choices(part)}
 
 
 def _texts(value: Any, *, keys: bool = False) -> set[str]:
@@ -42,7 +38,7 @@ def shared_settings(settings: BaseModel) -> dict[str, Any]:
         elif key not in fields:  # of a user's own model
             if not _texts(plain, keys=True):
                 shared[key] = plain
-        elif key in _NAMES or _texts(plain) <= _choices(fields[key].annotation):
+        elif key in _NAMES or _texts(plain) <= literal_choices(fields[key].annotation):
             shared[key] = plain
     if withheld := (settings.model_extra or {}).keys() - shared.keys():
         shared[WITHHELD_KEY] = len(withheld)

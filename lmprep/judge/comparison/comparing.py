@@ -269,7 +269,7 @@ def compare(
             shots = first.recipe.eval.shots if shots is None else shots
         most_tokens = windows * first.plan.seq_len if windows else MOST_TOKENS
         texts, left_out = dict[str, SharedText](), list[LeftOut]()
-        if not tasks or all(home.exists() for home in first.homes.values()):
+        if not tasks or first.has_shards:
             texts, left_out = _shared_texts(stored, files, most_tokens, world)
         elif world.leads:
             warn(f"the shards of {runs[0]} are gone, so only tasks are scored; see --shards")

@@ -14,7 +14,7 @@ from lmprep.curriculum.accounting.run_folder import StoredRun
 from lmprep.curriculum.accounting.run_recipe import recipe_text, write_recipe, write_withheld
 from lmprep.curriculum.accounting.search_folder import RUNS_NAME, SearchManifest
 from lmprep.curriculum.order.curriculum import Curriculum
-from lmprep.curriculum.planning.eval_files import EvalFiles, read_eval_files
+from lmprep.curriculum.planning.eval_files import EvalFiles, eval_files_of
 from lmprep.curriculum.planning.prepare import prepare
 from lmprep.curriculum.recipe.tables import Overrides, RecipeLike, override_list
 from lmprep.errors import LmprepError, suggest
@@ -195,7 +195,7 @@ def mix(
         raise LmprepError(f"--runs: {count} sources need at least {least} proxies, not {runs}")
     settings = proxy_overrides(recipe, full, tokens, override_list(overrides))
     proxy = prepare(recipe, [*settings, weights_override(space, space.uniform)])
-    files = read_eval_files(proxy.recipe.eval, proxy.recipe_folder, proxy.plan.sources)
+    files = eval_files_of(proxy)
     targets = _targets(proxy, files, [target] if isinstance(target, str) else target)
     if (folder := Path(out)).is_file():
         raise LmprepError(f"{out} is a file; name a folder with -o")

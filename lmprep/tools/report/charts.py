@@ -31,6 +31,7 @@ _STYLE: Any = {
 }
 _MOST_POINTS = 1500
 _MOST_BARS = 16
+MOST_CHARTS = 12  # where each source, task or target would get one
 
 # By a key of the metrics: a chart's title and unit.
 HEALTH = {

@@ -13,8 +13,6 @@ from lmprep.tools.report.curves import Curves, held_out_curves, logged, task_cur
 from lmprep.tools.report.markup import Html, remark, section, table
 from lmprep.train.result import size_of
 
-_MOST_CHARTS = 12  # of sources, and of tasks
-
 
 class _Overlay:
     def __init__(self, runs: Mapping[str, StoredRun]) -> None:
@@ -88,7 +86,7 @@ def _held_out_section(overlay: _Overlay) -> list[Html]:
         figures.append(overlay.by_tokens("All held-out text, by tokens", curves[ALL], unit))
         figures.append(overlay.by_flops("All held-out text, by FLOPs", curves[ALL], unit))
     sources = [name for name in curves if name != ALL]
-    for name in sources[:_MOST_CHARTS] if len(sources) > 1 or ALL not in curves else ():
+    for name in sources[: charts.MOST_CHARTS] if len(sources) > 1 or ALL not in curves else ():
         figures.append(overlay.by_tokens(name, curves[name], unit))
     last = _last_values(curves, list(runs), f"Last logged results, in {unit}")
     return [section("Held-out text", *figures, last)]
@@ -98,7 +96,7 @@ def _tasks_section(overlay: _Overlay) -> list[Html]:
     figures = []
     for measure, unit in (("bits_per_byte", "bits per byte"), ("accuracy", "accuracy")):
         curves = _turned({name: task_curves(run, measure) for name, run in overlay.runs.items()})
-        for name in list(curves)[:_MOST_CHARTS]:
+        for name in list(curves)[: charts.MOST_CHARTS]:
             figures.append(overlay.by_tokens(f"{name}: {unit}", curves[name], unit))
         if curves:
             figures.append(_last_values(curves, list(overlay.runs), f"Last logged {unit}"))

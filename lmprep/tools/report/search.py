@@ -10,14 +10,12 @@ from lmprep.tables import Table, figure
 from lmprep.tools.report import charts
 from lmprep.tools.report.markup import Html, facts, remark, section, table
 
-_MOST_CHARTS = 12
-
 
 def _fit_charts(result: MixResult) -> list[Html]:
     proxies, targets = result["proxies"], result["targets"]
     means = [(fmean(p["measured"].values()), fmean(p["predicted"].values())) for p in proxies]
     figures = [charts.agreement_chart(f"Mean of the targets (fit {result['fit']:.2f})", means)]
-    for name in list(targets)[:_MOST_CHARTS] if len(targets) > 1 else ():
+    for name in list(targets)[: charts.MOST_CHARTS] if len(targets) > 1 else ():
         points = [(proxy["measured"][name], proxy["predicted"][name]) for proxy in proxies]
         figures.append(charts.agreement_chart(f"{name} (fit {targets[name]['fit']:.2f})", points))
     return figures

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from lmprep.curriculum.accounting.scores import HeldOutScores
 from lmprep.curriculum.accounting.task_scores import TaskScores, task_score
 from lmprep.curriculum.order.curriculum import Curriculum
-from lmprep.curriculum.planning.eval_files import read_eval_files
+from lmprep.curriculum.planning.eval_files import eval_files_of
 from lmprep.curriculum.planning.overlap import trained_copies
 from lmprep.errors import LmprepError
 from lmprep.models.base import LanguageModel
@@ -56,8 +56,7 @@ class EvalFileScorer:
 
     def __init__(self, curriculum: Curriculum, world: World) -> None:
         self.curriculum, self.world = curriculum, world
-        settings = curriculum.recipe.eval
-        files = read_eval_files(settings, curriculum.recipe_folder, curriculum.plan.sources)
+        settings, files = curriculum.recipe.eval, eval_files_of(curriculum)
         if files.faults:
             raise LmprepError(files.faults[0])
         self.texts = list(outside_rows(curriculum, files.texts, settings.windows, world))
