@@ -4,7 +4,6 @@
 """
 
 import json
-import os
 import random
 import sys
 
@@ -50,9 +49,16 @@ SCORED = ["quiz", "gaps", "last_word"]
 
 
 @pytest.fixture(scope="module")
-def project(tmp_path_factory):
+def offline(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_DATASETS_OFFLINE", "1")
+        patch.setenv("HF_DATASETS_CACHE", str(tmp_path_factory.mktemp("datasets")))
+        yield
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory, offline):
     folder = tmp_path_factory.mktemp("harness")
-    os.environ.update(HF_DATASETS_OFFLINE="1", HF_DATASETS_CACHE=str(folder / "cache"))
     own_tasks = pytest.importorskip("lm_eval.tasks").__path__[0]
     for name, (rows, settings) in TASKS.items():
         data = {"test": str(write_rows(folder / f"{name}.jsonl", rows))}

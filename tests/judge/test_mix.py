@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 
 import numpy as np
 import pytest
@@ -140,18 +141,24 @@ def test_a_search_gives_its_target_all_that_the_cap_allows(project, found):
     assert found["proxies"][2]["measured"] == {"digits": pytest.approx(bits)}
 
 
-def test_another_target_reuses_the_proxies(project, found, command):
-    before = {path.name for path in (project / "search/runs").iterdir()}
+@pytest.fixture
+def copy(project, found, tmp_path):
+    """Of the project and its search, for a test that changes them."""
+    return shutil.copytree(project, tmp_path / "project")
+
+
+def test_another_target_reuses_the_proxies(copy, found, command):
+    before = {path.name for path in (copy / "search/runs").iterdir()}
     flags = ["--runs", 5, "--proxy-tokens", 1500, "--set", "model.layers=1", "--json"]
     targets = ["--target", "letters", "--target", "quiz"]
-    done = command("mix", project / "recipe.toml", "-o", project / "search", *flags, *targets)
+    done = command("mix", copy / "recipe.toml", "-o", copy / "search", *flags, *targets)
     result = json.loads(done.stdout)
     assert result["weights"]["letters"] > found["weights"]["letters"]
     assert list(result["targets"]) == ["letters", "quiz"]
-    [new] = {path.name for path in (project / "search/runs").iterdir()} - before
+    [new] = {path.name for path in (copy / "search/runs").iterdir()} - before
     assert (
         new.startswith("proposed")
-        and "Predicted against" in (project / "search/report.html").read_text()
+        and "Predicted against" in (copy / "search/report.html").read_text()
     )
 
 
@@ -171,8 +178,7 @@ def test_mistakes(project, found, monkeypatch, options, message):
         lmprep.mix("recipe.toml", **{"out": "search"} | SEARCH | options)
 
 
-def test_a_changed_task_is_another_search(project, found):
-    write_rows(project / "quiz.jsonl", quiz_rows(4))
+def test_a_changed_task_is_another_search(copy):
+    write_rows(copy / "quiz.jsonl", quiz_rows(4))
     with pytest.raises(LmprepError, match="the hash of 'quiz' was"):
-        lmprep.mix(project / "recipe.toml", project / "search", **SEARCH)
-    write_rows(project / "quiz.jsonl", quiz_rows(3))
+        lmprep.mix(copy / "recipe.toml", copy / "search", **SEARCH)
