@@ -81,6 +81,31 @@ def test_plan_accepts_any_proposal_and_nothing_beyond_a_cap(
         prepare(recipe, [proxies.weights_override(space, {"small": more, "huge": 1 - more})])
 
 
+def test_of_phases_with_one_name_the_longest_is_searched(large_shards):
+    full = prepare(
+        {
+            "data": {"shards": str(large_shards), "seq_len": 16},
+            "phase": [{"name": "main", "until": 0.1}, {"name": "main", "until": 0.9}, {}],
+            "train": {"steps": 1000, "batch_size": 7},
+        }
+    )
+    assert [MixtureSpace.of(full, name).phase for name in (None, "main", "phase-3")] == [1, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("data", "until", "steps"),
+    [({}, 0.999, 50), ({}, 0.01, 100), ({"packing": "streams"}, 0.8, 2 * 64)],
+)
+def test_a_proxy_is_long_enough_for_every_phase(large_shards, data, until, steps):
+    recipe = {
+        "data": {"shards": str(large_shards), "seq_len": 16, **data},
+        "phase": [{"until": until}, {}],
+        "train": {"steps": 960, "batch_size": 7},
+    }
+    plan = prepare(recipe, proxies.proxy_overrides(recipe, prepare(recipe), None, [])).plan
+    assert (plan.steps, len(plan.segments)) == (steps, 2)
+
+
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
     """The target, `digits`, can fill only a fifth of the full run."""

@@ -1,9 +1,11 @@
 """Trains a search's short runs. Any number of processes may share its folder."""
 
 import json
+import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +16,7 @@ from lmprep.curriculum.accounting.search_folder import CLAIMS_NAME, RUNS_NAME, S
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.curriculum.planning.eval_files import EvalFiles
 from lmprep.curriculum.planning.prepare import prepare
+from lmprep.curriculum.recipe.settings import exact
 from lmprep.curriculum.recipe.tables import RecipeLike, key_text, value_text
 from lmprep.errors import LmprepError, listed
 from lmprep.judge.comparison.differences import differing, recipe_values
@@ -50,12 +53,19 @@ def weights_override(space: MixtureSpace, weights: Weights) -> str:
     return f"{key_text('phase', space.phase, 'weights')}={value_text(weights)}"
 
 
+def _steps_for_phases(full: Curriculum) -> int:
+    """Enough that no phase is empty. Their ends are rounded down, so the last never is."""
+    bounds = [exact(0), *(exact(phase.until or 1) for phase in full.recipe.phase[:-1])]
+    shortest = min((end - start for start, end in pairwise(bounds)), default=1)
+    return math.ceil(1 / shortest) * full.plan.run_length
+
+
 def proxy_overrides(
     recipe: RecipeLike, full: Curriculum, tokens: int | None, users: Sequence[str]
 ) -> list[str]:
     """All that makes the recipe a proxy, but for its weights. The user's come last."""
     data, plan = full.recipe.data, full.plan
-    steps = min(max(plan.steps // PROXY_PART, _LEAST_STEPS, plan.run_length), plan.steps)
+    steps = min(max(plan.steps // PROXY_PART, _LEAST_STEPS, _steps_for_phases(full)), plan.steps)
     default = steps * full.recipe.train.batch_size * data.seq_len
     ours = [*_FOR_PROXIES, f"train.tokens={tokens or default}"]
     ours += [] if full.recipe.eval.windows else ["eval.windows=64"]

@@ -38,8 +38,8 @@ class MixtureSpace:
         names = [segment.name for segment in plan.segments]
         if phase is not None and phase not in names:
             raise LmprepError(f"--phase: the recipe has no {phase!r}; {suggest(phase, names)}")
-        longest = max(plan.segments, key=lambda segment: segment.draws)
-        number = names.index(phase or longest.name)
+        named = (n for n, name in enumerate(names) if phase in (None, name))  # names may repeat
+        number = max(named, key=lambda n: plan.segments[n].draws)
         own, others = plan.segments[number], [*plan.segments[:number], *plan.segments[number + 1 :]]
         request = PlanRequest(
             plan, recipe.data, recipe.phase, recipe.train, frozenset(plan.sources)
