@@ -124,6 +124,14 @@ def test_a_corpus_and_its_shards(project, show):
     assert page.locator("svg").count() == 1
 
 
+def test_damaged_shards_are_named(tmp_path, command):
+    shards = make_shards(tmp_path / "shards", {"a": ["some text"]})
+    (path,) = shards.rglob("*.bin")
+    path.write_bytes(b"\x7f" * path.stat().st_size)
+    said = command("report", shards, "-o", tmp_path / "page.html", fails=True).stderr
+    assert "outside its vocabulary" in said
+
+
 def test_only_an_earlier_report_is_replaced(project, command, tmp_path):
     out = tmp_path / "page.html"
     for _ in range(2):

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from lmprep.curriculum.accounting.ledger_tables import rows_tables
+from lmprep.errors import LmprepError
 from lmprep.prep.corpus import CorpusManifest, Part, read_part
 from lmprep.shards.manifest import SPLITS
 from lmprep.shards.reader import Shards, TokenSequence
@@ -79,7 +80,10 @@ def _bytes_per_token(sequence: TokenSequence, token_bytes: np.ndarray | None) ->
         return "-"
     starts = _spread(range(0, sequence.tokens, _STRETCH_TOKENS), _STRETCHES_READ)
     stretches = [sequence.read(s, min(s + _STRETCH_TOKENS, sequence.tokens)) for s in starts]
-    return f"{token_bytes[np.concatenate(stretches)].mean():.2f}"
+    ids = np.concatenate(stretches)
+    if not 0 <= ids.min() <= ids.max() < len(token_bytes):
+        raise LmprepError(f"{sequence.folder} has ids outside its vocabulary; see `lmprep verify`")
+    return f"{token_bytes[ids].mean():.2f}"
 
 
 def shards_body(folder: Path) -> list[Html]:
