@@ -127,6 +127,16 @@ def test_a_comment_gives_each_value_that_departs_and_a_key_restores_it(
             assert getattr(getattr(prepare(path, {where: value}).recipe, table), key) == value
 
 
+def test_comments_give_the_departures_that_no_key_restores(shards, command, tmp_path):
+    text = start(command, shards, tmp_path, "symboliclight").read_text().replace("\n# ", " ")
+    for table, words in [
+        ("optimizer", "attention gates"),
+        ("schedule", "a rate of 0"),
+        ("guard", "128 positions"),
+    ]:
+        assert words in text.partition(f"\n[{table}]")[2].partition("\n[")[0]
+
+
 @pytest.mark.parametrize(
     ("steps", "expected"),
     [(685_715, [(480, 600_000), (480, 685_715)]), (100, [(24, 1750), (24, 2000)])],

@@ -35,6 +35,7 @@ def recipe_text(table: Table, curriculum: Curriculum, preset: Preset) -> str:
     for name in _OFFERED:
         lines += ["", f"[{name}]", *_entries(getattr(recipe, name), name, table.get(name, {}))]
         lines += _departures(getattr(recipe, name), name, preset.script)
+        lines += _comment(preset.remarks.get(name, ""))
         if name == "data":
             lines += _phases(table.get("phase", []), curriculum)
     return "\n".join(lines) + "\n"

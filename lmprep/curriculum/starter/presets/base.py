@@ -59,6 +59,7 @@ class Preset:
     steps: int
     tables: Callable[[Sizing], Table]  # every other key; it may lower `train.steps` further
     script: Script = field(default_factory=dict)  # a comment shows each one that the recipe lacks
+    remarks: dict[str, str] = field(default_factory=dict)  # by table: what no key restores
     if_refused: Table = field(default_factory=dict)  # laid over a recipe that cannot be planned
     shortest_seq_len: int = 32  # to which little data may halve the rows
     takes_samples: bool = False  # whether imported samples are rows, in place of `packing`

@@ -109,5 +109,11 @@ SYMBOLICLIGHT = Preset(
         "guard.spike_factor": ScriptValue(None, "A loss can diverge and yet stay below 15."),
         "guard.skip_steps": ScriptValue(1, "Here the steps before a spike are passed over too."),
     },
+    remarks={
+        "optimizer": "The script also decays the decay rates and the attention gates, which no key "
+        "does without the norms.",
+        "schedule": "The script's first update has a rate of 0. Here it is above 0.",
+        "guard": "The script takes its z-loss over a sample of 128 positions. Here all count.",
+    },
     if_refused={"data": {"on_exhausted": "rebalance"}},
 )
