@@ -132,6 +132,7 @@ def _with_weights(request: TrainRequest, parent: Curriculum, checkpoint: Path) -
     if not table.get("model"):  # the weights say what the model is
         table["model"] = parent.recipe.model.model_dump(mode="json")
     start = _fresh(request, table)
+    start.curriculum.took_weights = True
     plan = start.curriculum.plan
     if faults := tokenizer_faults(parent.plan, plan.vocab_size, plan.tokenizer_hash):
         raise RecipeError(recipe_path(request.recipe), faults)

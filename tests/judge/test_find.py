@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import shutil
 from collections import defaultdict
 from unittest import mock
 
@@ -222,6 +223,19 @@ def test_scores_by_exposure(tmp_path, command):
         assert score[part] == pytest.approx(alone["tasks"][part])
     assert (score["examples"], score["too_short"]) == (4, 1)
     assert "task, unseen" in command("eval", run, "--task", task, "--by-exposure").stdout
+
+
+def test_earlier_weights_are_remembered_by_a_branch_and_a_lone_checkpoint(tmp_path, command):
+    recipe = write_recipe(tmp_path, model=SMALLEST, train={"steps": 1}, eval={"windows": 0})
+    first = train(recipe, tmp_path / "first").folder
+    second = train(recipe, tmp_path / "second", from_checkpoint=first, weights_only=True).folder
+    branch = train(recipe, tmp_path / "branch", "train.steps=2", from_checkpoint=second)
+    alone = shutil.copytree(branch.checkpoint, tmp_path / "alone")
+    for run in (first, second, branch.folder, alone):
+        said = command("find", run, "cat", "--shards", tmp_path / "shards").stderr
+        lmprep.export_model(run, model := tmp_path / f"{run.name}-model", format="safetensors")
+        card = (model / "README.md").read_text()
+        assert ("began from trained" in said) == ("earlier weights" in card) == (run != first)
 
 
 def test_the_command_keeps_text_as_text_and_spares_other_files(tmp_path, command):

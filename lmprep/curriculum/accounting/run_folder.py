@@ -192,6 +192,8 @@ class StoredRun:
             curriculum = Curriculum.from_stored(self.saved.curriculum, self.path)
             curriculum.move_sources(homes)
         curriculum.find_sources_in(self._moved)
+        events = read_log(self.folder / EVENTS_NAME)  # an older run says so only there
+        curriculum.took_weights |= any(event.get("weights_only") for event in events)
         with suppress(LmprepError):  # then the shards' tokenizer serves, if it is the run's
             if info := self.saved.tokenizer:
                 folder = self.checkpoint / TOKENIZER_FOLDER

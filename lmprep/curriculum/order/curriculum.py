@@ -58,6 +58,7 @@ class Curriculum:
         self.warnings: list[str] = []  # from `prepare`, for its caller to print once
         self._opened = {shards.folder.resolve(): shards for shards in opened}
         self.origins: dict[str, str] = {}  # by source; see `pin_origins`
+        self.took_weights = False  # with `--weights-only`, or a run that it branches from did
         self._tokenizer: Tokenizer | None = None
         self._sequences: dict[tuple[str, str], TokenSequence] = {}
 
@@ -144,6 +145,13 @@ class Curriculum:
                 "input files or rows than when the run began. Restore the run's shards, or say "
                 "where they are with --shards PATH"
             )
+
+    @property
+    def began_trained(self) -> bool:
+        """Whether the first weights had seen data that the plan does not hold."""
+        model = self.recipe.model
+        pretrained = bool(model.pretrained) and not getattr(model, "from_scratch", False)
+        return pretrained or self.took_weights
 
     @property
     def vocab_size(self) -> int:
@@ -234,6 +242,7 @@ class Curriculum:
             "recipe_folder": relative(self.recipe_folder),
             "file_keys": self.file_keys,
             **({"origins": self.origins} if self.origins else {}),
+            **({"took_weights": True} if self.took_weights else {}),
         }
 
     @classmethod
@@ -257,4 +266,5 @@ class Curriculum:
             file_keys=stored["file_keys"],
         )
         curriculum.origins = stored.get("origins", {})
+        curriculum.took_weights = stored.get("took_weights", False)
         return curriculum

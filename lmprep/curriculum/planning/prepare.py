@@ -152,6 +152,7 @@ def prepare_table(
         file_keys=file_keys,
         opened=list(dict.fromkeys(work.homes.values())),
     )
+    curriculum.took_weights = bool(parent and parent.took_weights)
     curriculum.warnings = work.warnings + intent.doubts(curriculum, written)
     return curriculum
 

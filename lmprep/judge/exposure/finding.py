@@ -10,7 +10,7 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from lmprep.curriculum.accounting.exposure import skipped_steps, trained_steps
 from lmprep.curriculum.accounting.record import Accounted, open_accounted
-from lmprep.curriculum.accounting.run_folder import ShardPaths, StoredRun
+from lmprep.curriculum.accounting.run_folder import ShardPaths
 from lmprep.errors import LmprepError
 from lmprep.judge.exposure.decoding import TableDecoder
 from lmprep.judge.exposure.queries import Query, TaskQuery, TextQuery
@@ -141,15 +141,8 @@ def _scan_run(scan: Scan, run: Accounted, *, needs_origins: bool) -> None:
             by_source[found.match["source"]].append(found)
     for source, own in by_source.items():
         _add_steps(run, source, own)
-    if _has_a_past(run):
+    if curriculum.began_trained:
         note("This run began from trained weights; what those had seen is not searched")
-
-
-def _has_a_past(run: Accounted) -> bool:
-    if run.curriculum.recipe.model.pretrained:
-        return True
-    events = run.events() if isinstance(run, StoredRun) else []
-    return any(event.get("weights_only") for event in events)
 
 
 def _add_steps(run: Accounted, source: str, found: list[Located]) -> None:

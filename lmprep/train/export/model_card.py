@@ -13,7 +13,7 @@ from lmprep.errors import LmprepError
 from lmprep.models.registry import FAMILIES
 from lmprep.storage.files import hash_json
 from lmprep.tables import Table, markdown
-from lmprep.train.result import logged_events, size_of
+from lmprep.train.result import size_of
 
 CARD_NAME = "README.md"
 
@@ -55,9 +55,7 @@ def _about(run: StoredRun) -> str:
         f"tokens, after step {run.step:,} of {curriculum.plan.steps:,}: {size_text(size_of(run))}.",
         f"The data digest is `{run.data_digest}`; `lmprep audit` checks it against the shards.",
     ]
-    model = recipe.model.model_dump()
-    pretrained = model.get("pretrained") and not model.get("from_scratch")
-    if pretrained or any(event.get("weights_only") for event in logged_events(run, "start")):
+    if curriculum.began_trained:
         lines.append("It started from earlier weights, whose data the tables below do not show.")
     if (info := curriculum.tokenizer_info) is None:
         lines.append("It was trained on imported ids, so no tokenizer comes with it.")
