@@ -27,6 +27,7 @@ from lmprep.errors import LmprepError
 from lmprep.judge.exposure.finding import Exposure, task_exposure
 from lmprep.judge.harness import HarnessMetrics, find_harness_tasks, run_harness
 from lmprep.judge.loaded import LoadedRun, diverged, loaded
+from lmprep.prep.inputs.options import as_list
 from lmprep.prep.tasks.files import read_tasks
 from lmprep.progress import warn
 from lmprep.storage.files import StrPath
@@ -47,10 +48,6 @@ class Evaluation(TypedDict):
     sources: HeldOutScores
     tasks: NotRequired[TaskScores]
     harness: NotRequired[HarnessMetrics]
-
-
-def task_arguments(task: TaskPaths) -> list[str]:
-    return [str(each) for each in (task if isinstance(task, list | tuple) else [task])]
 
 
 def recipe_files(run: StoredRun, world: World) -> EvalFiles:
@@ -118,7 +115,7 @@ def evaluate(
     `by_exposure` scores apart those of `task` that the run was trained on. Under `torchrun` the
     ranks share the work.
     """
-    tasks = read_tasks(task_arguments(task))
+    tasks = read_tasks(as_list(task))
     harness_tasks = find_harness_tasks(harness, include_path, [each.name for each in tasks])
     named = bool(tasks or harness_tasks)
     if by_exposure and not tasks:
@@ -135,7 +132,7 @@ def evaluate(
         if not (tasks or harness_tasks) and (shots is not None or limit or answers):
             raise LmprepError("--shots, --limit and --answers are for tasks; name one with --task")
         encoded = [EncodedTask(each, curriculum, shots or 0, limit) for each in tasks]
-        paths = task_arguments(task) if by_exposure else []
+        paths = as_list(task) if by_exposure else []
         exposures = world.on_leader(lambda: [task_exposure(stored, path) for path in paths])
         with loaded(stored, world) as model:
             if carry_state:

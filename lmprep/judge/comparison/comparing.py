@@ -37,9 +37,10 @@ from lmprep.judge.comparison.results import (
     Spread,
 )
 from lmprep.judge.comparison.shared_text import SharedText, draws_no_more, same_tokens
-from lmprep.judge.evaluating import MOST_TOKENS, TaskPaths, recipe_files, task_arguments
+from lmprep.judge.evaluating import MOST_TOKENS, TaskPaths, recipe_files
 from lmprep.judge.loaded import LoadedRun, diverged, loaded
 from lmprep.models.base import IGNORE
+from lmprep.prep.inputs.options import as_list
 from lmprep.prep.tasks.files import read_tasks
 from lmprep.progress import note, warn
 from lmprep.storage.files import StrPath
@@ -263,7 +264,7 @@ def compare(
     with join_world(device) as world:
         stored = _opened(runs, shards)
         first = stored[0].curriculum
-        files, tasks = recipe_files(stored[0], world), read_tasks(task_arguments(task))
+        files, tasks = recipe_files(stored[0], world), read_tasks(as_list(task))
         if not tasks:
             tasks, limit = files.tasks, limit or first.recipe.eval.limit
             shots = first.recipe.eval.shots if shots is None else shots

@@ -29,6 +29,7 @@ from lmprep.judge.mixture.proxies import (
 )
 from lmprep.judge.mixture.results import EFFECT_STEP, MixResult, Scores, doubts
 from lmprep.judge.mixture.space import MixtureSpace, Weights
+from lmprep.prep.inputs.options import as_list
 from lmprep.progress import note, warn
 from lmprep.storage.files import StrPath, hash_json
 from lmprep.storage.manifests import MANIFEST_NAME
@@ -196,7 +197,7 @@ def mix(
     settings = proxy_overrides(recipe, full, tokens, override_list(overrides))
     proxy = prepare(recipe, [*settings, weights_override(space, space.uniform)])
     files = eval_files_of(proxy)
-    targets = _targets(proxy, files, [target] if isinstance(target, str) else target)
+    targets = _targets(proxy, files, as_list(target))
     if (folder := Path(out)).is_file():
         raise LmprepError(f"{out} is a file; name a folder with -o")
     pin_search(folder, full, proxy, space.name, files)

@@ -1,6 +1,5 @@
 """Choose what a report shows, and write it."""
 
-import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import TypedDict
 from lmprep.curriculum.accounting.run_folder import ShardPaths
 from lmprep.errors import LmprepError
 from lmprep.prep.corpus import CorpusManifest
+from lmprep.prep.inputs.options import as_list
 from lmprep.storage.files import StrPath, write_atomic
 from lmprep.tools.inspection import kind_of
 from lmprep.tools.report import markup
@@ -40,7 +40,7 @@ def report(
     Several runs are laid over each other. It shows no document's text, unless `examples` names the
     corpus that `path` was curated from.
     """
-    paths = [Path(path)] if isinstance(path, str | os.PathLike) else list(map(Path, path))
+    paths = list(map(Path, as_list(path)))
     if not paths:
         raise LmprepError("name a run, a recipe, a corpus or shards")
     for each in paths if paths[1:] else ():
