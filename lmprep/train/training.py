@@ -178,7 +178,8 @@ def _has_news(out: Path, start: StartingPoint) -> bool:
         return True
     stored = RunManifest.read(out)
     lost_recipe = any(file.fault(out) for file in stored.stored_files())
-    return lost_recipe or stored.curriculum != start.curriculum.to_stored(out)
+    unsaid = {"took_weights": None}  # it never changes, and an older run has it in its events
+    return lost_recipe or stored.curriculum | unsaid != start.curriculum.to_stored(out) | unsaid
 
 
 def _device_choice(recipe: RecipeLike, overrides: Overrides) -> Any:

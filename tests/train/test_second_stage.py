@@ -8,7 +8,7 @@ import lmprep
 from lmprep.curriculum.accounting.run_folder import StoredRun, checkpoint_path
 from lmprep.curriculum.order.rows import held_out_rows
 from tests.curriculum.helpers import texts
-from tests.shards.helpers import make_shards
+from tests.shards.helpers import folder_bytes, make_shards
 from tests.train import own_model
 from tests.train.helpers import train, write_recipe
 
@@ -91,3 +91,14 @@ def test_a_branchs_own_rate_is_not_lowered_by_its_parents_rollbacks(tmp_path, mo
     changes = "optimizer.lr=0.001", "train.steps=14"
     child = train(recipe, tmp_path / "child", *changes, from_checkpoint=parent.folder)
     assert (rates(parent)[-1], rates(child)) == (0.005, [0.001, 0.001])
+
+
+def test_a_rerun_leaves_alone_a_run_that_says_only_in_its_events_that_it_took_weights(tmp_path):
+    recipe, out = write_recipe(tmp_path, train={"steps": 2}), tmp_path / "second"
+    flags = {"from_checkpoint": train(recipe, tmp_path / "first").folder, "weights_only": True}
+    manifest = train(recipe, out, **flags).manifest
+    del manifest.curriculum["took_weights"]
+    manifest.write(out)
+    before = folder_bytes(out)
+    assert train(recipe, out, **flags).curriculum.began_trained
+    assert folder_bytes(out) == before
