@@ -60,11 +60,12 @@ gpu-check: .venv/.test
 	touch $@
 
 # Each lower bound becomes an exact version, so bounds that contradict each other fail here.
+# The lowest s3fs needs an old boto3, which pip would look for through hundreds of releases.
 .venv-lowest/.test: pyproject.toml requirements/test.txt
 	$(PYTHON) -m venv --clear .venv-lowest
 	grep -oE '"[a-z0-9._-]+>=[0-9.]+' pyproject.toml | grep -vE '"(torch|setuptools)>' \
 		| sed 's/"//; s/>=/==/' > .venv-lowest/bounds.txt
-	.venv-lowest/bin/pip install --quiet --constraint .venv-lowest/bounds.txt torch==2.13.0 \
+	.venv-lowest/bin/pip install --quiet --constraint .venv-lowest/bounds.txt torch==2.13.0 "boto3<=1.41.5" \
 		--editable ".[$(EXTRAS)]" -r requirements/test.txt
 	touch $@
 
