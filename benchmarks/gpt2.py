@@ -63,3 +63,14 @@ def cosine(step: int, steps: int) -> float:
     if step < warmup:
         return (step + 1) / warmup
     return 0.55 + 0.45 * math.cos(math.pi * (step - warmup) / max(steps - warmup, 1))
+
+
+def wsd(step: int, steps: int) -> float:
+    """The same warm-up, and then lmprep's own shape: a hold, and a line down to a twentieth."""
+    warmup = max(steps // 10, 1)
+    if step < warmup:
+        return (step + 1) / warmup
+    return min(1.0, 0.05 + 0.95 * (steps - step) / (0.6 * steps))
+
+
+SCHEDULES = {"wsd": wsd, "cosine": cosine}

@@ -1,28 +1,30 @@
-"""How much sooner the default `gpt` recipe reaches the held-out loss of a GPT-2 baseline.
+"""How much sooner the default `gpt` recipe reaches the held-out loss of a tuned GPT-2 baseline.
 
-The baseline trains for 700 steps at the best of three rates, chosen on the first seed. For each
-seed, lmprep's trainer then gets rising budgets until a run ends at or below the baseline's loss.
-Both have the same sizes, fp32, threads, batches in the same order, and held-out windows. Only the
-time inside training steps counts, and of lmprep's runs only the one that got there.
+The baseline trains for 700 steps. Its rate is doubled or halved, on the first seed, until both
+neighbours do worse. For each seed, lmprep's trainer then gets budgets a tenth apart, until one ends
+at or below the baseline's loss and the next smaller one does not. Both have the same sizes, fp32,
+batches in the same order, and held-out windows.
 
-Each finished run is kept in WORK/time-to-loss/, so the benchmark can be stopped and continued.
-Delete a file there to measure it again.
+A time is a run's steps times the cost of a step, which is measured last, in turns. So only that
+part needs an idle machine. Each run's loss is kept in WORK/time-to-loss/, so the benchmark can be
+stopped and continued, or shared out with --width. Delete a file there to train it again.
 """
 
 import argparse
+import contextlib
+import io
 import json
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
-from itertools import pairwise
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from benchmarks import gpt2
-from benchmarks.harness import argument_parser, median_ratio, prepared_shards, report
+from benchmarks.harness import argument_parser, in_turns, median_ratio, prepared_shards, report
 from lmprep.curriculum.accounting.run_folder import StoredRun
 from lmprep.curriculum.order.curriculum import Curriculum
 from lmprep.curriculum.order.rows import held_out_rows
@@ -31,16 +33,11 @@ from lmprep.curriculum.stream import open_stream
 from lmprep.storage.files import hash_json, write_atomic
 from lmprep.train.training import train_model
 
-SIZES = {
-    "small": {"width": 128, "layers": 4, "heads": 4},
-    "larger": {"width": 192, "layers": 4, "heads": 6},
-}
-TARGETS = {"small": 4, "larger": 1}
-RATES = (1e-3, 3e-3, 6e-3)
-# No smaller budget is tried, so these can only understate the ratio.
-FIRST_BUDGETS = {"small": 0.17, "larger": 0.27}  # fractions of the baseline's steps
-BUDGET_GROWTH = 1.1
+WIDTHS, LAYERS, HEAD_SIZE = (128, 192, 256), 4, 32
 BATCH_SIZE, SEQ_LEN, WINDOWS = 16, 128, 256
+FIRST_RATE = 3e-3
+FIRST_BUDGET, BUDGET_GROWTH = 0.18, 1.1  # the first is a fraction of the baseline's steps
+WARM_UP_STEPS, TIMED_STEPS = 3, 12
 
 RECIPE = """
 seed = {seed}
@@ -51,124 +48,166 @@ eval = {{ windows = {windows} }}
 """
 
 
-@dataclass(frozen=True)
-class Result:
-    steps: int
-    seconds: float
-    loss: float
-
-
 def mixed_loss(curriculum: Curriculum, losses: dict[str, float]) -> float:
     """Each source's held-out loss, weighted by its share of the training data."""
     return statistics.fmean(losses.values(), [curriculum.plan.units(name) for name in losses])
 
 
-def run_baseline(recipe: Path, size: str, lr: float) -> Result:
-    curriculum = prepare(recipe)
-    steps = curriculum.plan.steps
-    torch.manual_seed(curriculum.recipe.seed)
-    model = gpt2.Gpt2(curriculum.vocab_size, SEQ_LEN, **SIZES[size])
-    optimizer = gpt2.adamw(model, lr)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: gpt2.cosine(step, steps))
-    batches = list(open_stream(recipe))
-    started = time.perf_counter()
-    for batch in batches:
-        model(batch.input_ids, batch.target_ids).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        schedule.step()
-    seconds, losses = time.perf_counter() - started, {}
-    with torch.no_grad():
-        for source in curriculum.plan.sources:
-            inputs, targets = map(torch.from_numpy, held_out_rows(curriculum, source, WINDOWS))
+class Baseline:
+    def __init__(self, recipe: Path, width: int, lr: float, schedule: str) -> None:
+        self.recipe, self.curriculum = recipe, prepare(recipe)
+        torch.manual_seed(self.curriculum.recipe.seed)
+        sizes = {"width": width, "layers": LAYERS, "heads": width // HEAD_SIZE}
+        self.model = gpt2.Gpt2(self.curriculum.vocab_size, SEQ_LEN, **sizes)
+        self.optimizer = gpt2.adamw(self.model, lr)
+        shape, steps = gpt2.SCHEDULES[schedule], self.curriculum.plan.steps
+        self.rates = torch.optim.lr_scheduler.LambdaLR(self.optimizer, lambda n: shape(n, steps))
+
+    def train(self) -> list[float]:
+        """The seconds of each step."""
+        seconds = []
+        for batch in list(open_stream(self.recipe)):
+            started = time.perf_counter()
+            self.model(batch.input_ids, batch.target_ids).backward()
+            torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+            self.rates.step()
+            seconds.append(time.perf_counter() - started)
+        return seconds
+
+    def final_loss(self) -> float:
+        self.train()
+        losses = {}
+        for source in self.curriculum.plan.sources:
+            inputs, targets = map(torch.from_numpy, held_out_rows(self.curriculum, source, WINDOWS))
             if len(inputs):
-                losses[source] = model(inputs, targets).item()
-    return Result(steps, seconds, mixed_loss(curriculum, losses))
+                with torch.no_grad():
+                    losses[source] = self.model(inputs, targets).item()
+        return mixed_loss(self.curriculum, losses)
 
 
-def run_lmprep(recipe: Path) -> Result:
-    train_model(recipe, recipe.parent / "run")
-    run = StoredRun(recipe.parent / "run")
-    lines = [{"tokens": 0}, *run.metrics()]
-    seconds = sum((b["tokens"] - a["tokens"]) / b["tokens_per_second"] for a, b in pairwise(lines))
+def train_lmprep(recipe: Path, *overrides: str) -> StoredRun:
+    with contextlib.redirect_stderr(io.StringIO()):
+        train_model(recipe, recipe.parent / "run", overrides=overrides)
+    return StoredRun(recipe.parent / "run")
+
+
+def lmprep_loss(recipe: Path) -> float:
+    run = train_lmprep(recipe)
     losses = {name: scores["loss"] for name, scores in run.evaluations()[run.step].items()}
-    return Result(run.step, seconds, mixed_loss(run.curriculum, losses))
+    return mixed_loss(run.curriculum, losses)
 
 
 @dataclass(frozen=True)
 class Contest:
     shards: Path
     results: Path
-    size: str
+    width: int
     baseline_steps: int
+    schedule: str  # the baseline's
 
-    def _kept(self, name: str, seed: int, steps: int, run: Callable[[Path], Result]) -> Result:
-        """Run, unless this has been run before with the same data and, for lmprep, defaults."""
+    @contextlib.contextmanager
+    def recipe(self, seed: int, steps: int) -> Iterator[Path]:
+        sizes = {"width": self.width, "layers": LAYERS, "heads": self.width // HEAD_SIZE}
+        fixed = {"seq_len": SEQ_LEN, "batch_size": BATCH_SIZE, "windows": WINDOWS}
+        shards = json.dumps(str(self.shards.resolve()))
         with tempfile.TemporaryDirectory() as scratch:
-            recipe = Path(scratch, "recipe.toml")
-            fixed = {"seq_len": SEQ_LEN, "batch_size": BATCH_SIZE, "windows": WINDOWS}
-            shards = json.dumps(str(self.shards.resolve()))
-            recipe.write_text(
-                RECIPE.format(seed=seed, steps=steps, shards=shards, **fixed, **SIZES[self.size])
-            )
-            curriculum = prepare(recipe)
-            made_from = [SIZES[self.size], [pin.identity for pin in curriculum.plan.pins]]
-            if run is run_lmprep:
-                made_from += [curriculum.recipe.model_dump(include={"optimizer", "schedule"})]
-            label = f"{self.size}-{name}-seed{seed}-steps{steps}"
-            path = self.results / f"{label}-{hash_json(made_from)[:8]}.json"
-            if not path.exists():
-                write_atomic(path, json.dumps(asdict(run(recipe))))
-        result = Result(**json.loads(path.read_text()))
-        print(f"  {label}: loss {result.loss:.4f} in {result.seconds:.1f} s", flush=True)
-        return result
+            path = Path(scratch, "recipe.toml")
+            path.write_text(RECIPE.format(seed=seed, steps=steps, shards=shards, **fixed, **sizes))
+            yield path
 
-    def baseline(self, seed: int, lr: float) -> Result:
+    def _kept(self, name: str, seed: int, steps: int, run: Callable[[Path], float]) -> float:
+        """Run, unless this has been run before with the same data and, for lmprep, defaults."""
+        label = f"width{self.width}-{name}-seed{seed}-steps{steps}"
+        with self.recipe(seed, steps) as recipe:
+            curriculum = prepare(recipe)
+            made_from: list[object] = [pin.identity for pin in curriculum.plan.pins]
+            if run is lmprep_loss:
+                made_from += [curriculum.recipe.model_dump(include={"optimizer", "schedule"})]
+            path = self.results / f"{label}-{hash_json(made_from)[:8]}.txt"
+            if not path.exists():
+                write_atomic(path, str(run(recipe)))
+        loss = float(path.read_text())
+        print(f"  {label}: loss {loss:.4f}", flush=True)
+        return loss
+
+    def baseline_loss(self, seed: int, lr: float) -> float:
         return self._kept(
-            f"gpt2-lr{lr:g}",
+            f"gpt2-{self.schedule}-lr{lr:g}",
             seed,
             self.baseline_steps,
-            lambda recipe: run_baseline(recipe, self.size, lr),
+            lambda recipe: Baseline(recipe, self.width, lr, self.schedule).final_loss(),
         )
 
-    def first_to_reach(self, seed: int, loss: float) -> Result:
+    def best_rate(self) -> float:
+        rate, loss = FIRST_RATE, self.baseline_loss(0, FIRST_RATE)
+        for factor in (2, 0.5) if self.width == WIDTHS[0] else (0.5, 2):  # the likelier way first
+            while (tried := self.baseline_loss(0, rate * factor)) < loss:
+                rate, loss = rate * factor, tried
+            if rate != FIRST_RATE:
+                break
+        return rate
+
+    def fewest_steps(self, seed: int, loss: float) -> int:
         """The schedule spans the budget, so each budget is a run of its own."""
-        steps = max(round(FIRST_BUDGETS[self.size] * self.baseline_steps), 1)
-        while steps <= self.baseline_steps:
-            if (result := self._kept("lmprep", seed, steps, run_lmprep)).loss <= loss:
-                return result
-            steps = max(round(steps * BUDGET_GROWTH), steps + 1)
-        raise SystemExit(f"{self.size}: MISSED, as lmprep never reached a loss of {loss:.4f}")
+
+        def budget(rung: int) -> int:
+            return round(FIRST_BUDGET * self.baseline_steps * BUDGET_GROWTH**rung)
+
+        def reaches(rung: int) -> bool:
+            if budget(rung) > self.baseline_steps:
+                raise SystemExit(f"MISSED, as lmprep never reached a loss of {loss:.4f}")
+            return (
+                budget(rung) > 0 and self._kept("lmprep", seed, budget(rung), lmprep_loss) <= loss
+            )
+
+        rung = 0
+        while not reaches(rung):
+            rung += 1
+        while rung <= 0 and reaches(rung - 1):
+            rung -= 1
+        return budget(rung)
+
+    def baseline_step(self) -> float:
+        with self.recipe(0, WARM_UP_STEPS + TIMED_STEPS) as recipe:
+            seconds = Baseline(recipe, self.width, FIRST_RATE, self.schedule).train()
+        return statistics.fmean(seconds[WARM_UP_STEPS:])
+
+    def lmprep_step(self) -> float:
+        with self.recipe(0, WARM_UP_STEPS + TIMED_STEPS) as recipe:
+            lines = train_lmprep(recipe, "eval.windows=0", "log.every_steps=1").metrics()
+        speeds = [line["tokens_per_second"] for line in lines[WARM_UP_STEPS:]]
+        return statistics.fmean(BATCH_SIZE * SEQ_LEN / speed for speed in speeds)
 
 
-def compare(contest: Contest, seeds: int) -> None:
-    best = min(RATES, key=lambda lr: contest.baseline(0, lr).loss)
-    print(f"{contest.size}: the baseline's best rate is {best:g}")
-    theirs, ours = [], []
-    for seed in range(seeds):
-        theirs.append(contest.baseline(seed, best))
-        ours.append(contest.first_to_reach(seed, theirs[-1].loss))
-    steps = median_ratio([r.steps for r in theirs], [r.steps for r in ours])
-    sooner = median_ratio([r.seconds for r in theirs], [r.seconds for r in ours])
-    report(f"{contest.size}, fewer steps", steps, "times")
-    report(f"{contest.size}, sooner", sooner, "times", at_least=TARGETS[contest.size])
+def compare(contest: Contest, seeds: int, turns: int) -> None:
+    rate = contest.best_rate()
+    print(f"width {contest.width}: the baseline's best rate is {rate:g}")
+    steps = [contest.fewest_steps(n, contest.baseline_loss(n, rate)) for n in range(seeds)]
+    fewer = contest.baseline_steps / statistics.fmean(steps)
+    report(f"width {contest.width}, {steps} steps: fewer", fewer, "times")
+    if turns:
+        contenders = {"lmprep's step": contest.lmprep_step, "baseline's": contest.baseline_step}
+        cost = median_ratio(*in_turns(contenders, turns).values())
+        report(f"width {contest.width}, cost of a step", cost, "times")
+        report(f"width {contest.width}, sooner", fewer / cost, "times", at_least=5)
 
 
 def main() -> None:
     parser = argument_parser(__doc__)
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
-    parser.add_argument("--size", choices=SIZES, help="only this size; --runs counts seeds")
-    parser.add_argument("--only-rate", type=float, choices=RATES, help="just this baseline run")
+    parser.add_argument("--width", type=int, choices=WIDTHS, help="only this one")
+    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--schedule", choices=gpt2.SCHEDULES, default="wsd", help="the baseline's")
     parser.add_argument("--baseline-steps", type=int, default=700, help="fewer, for a quick look")
+    parser.set_defaults(runs=5)
     args = parser.parse_args()
     shards = prepared_shards(args, 4096, ["manuals", "dictionary"])
-    for size in [args.size] if args.size else SIZES:
-        contest = Contest(shards, args.work / "time-to-loss", size, args.baseline_steps)
-        if args.only_rate:
-            contest.baseline(0, args.only_rate)
-        else:
-            compare(contest, args.runs)
+    for width in [args.width] if args.width else WIDTHS:
+        results = args.work / "time-to-loss"
+        contest = Contest(shards, results, width, args.baseline_steps, args.schedule)
+        compare(contest, args.seeds, args.runs)
 
 
 if __name__ == "__main__":

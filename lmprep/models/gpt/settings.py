@@ -29,6 +29,13 @@ FIXED_CONFIG = {
 QUIET_BATCH = 16  # tokens in a batch, per step of the run; with fewer, gradient noise piles up
 
 
+def _by_length(steps: int) -> tuple[float, float, float]:
+    """Muon's rate and momentum, and Adam's first beta. A short run cannot wait for long means."""
+    if steps < 300:
+        return 0.06, 0.8, 0.4
+    return (0.05, 0.9, 0.6) if steps < 2000 else (0.035, 0.95, 0.8)
+
+
 def _ffn_width(width: int) -> int:
     """About 8/3 of the width, where SwiGLU costs what a plain feed-forward of 4 widths does."""
     multiple = 128 if width >= 512 else 32
@@ -95,15 +102,16 @@ class GptSettings(ModelSettings):
         if optimizer_name and optimizer_name != "muon":
             return super().training_defaults(optimizer_name, steps=steps, batch_tokens=batch_tokens)
         damping = min(1.0, batch_tokens / (QUIET_BATCH * max(steps, 1))) ** 0.25
+        rate, momentum, beta = _by_length(steps)
         optimizer = {
             "name": "muon",
-            "lr": self.scaled_rate(0.035 * damping, 0.33),
+            "lr": self.scaled_rate(rate * damping, 0.33),
             "embedding_lr": self.scaled_rate(0.2 * damping, 0),
             "head_lr": self.scaled_rate(0.012 * damping, 0.75),
             "weight_decay": 0.01,
             "embedding_weight_decay": 0.0,
-            "betas": [0.8, 0.95],
-            "momentum": 0.8 if steps < 300 else 0.9 if steps < 2000 else 0.95,
+            "betas": [beta, 0.95],
+            "momentum": momentum,
         }
         # The head and each block's outputs start at zero, so there is nothing to warm up.
         schedule = {"name": "wsd", "warmup_steps": 0, "decay_fraction": 0.6, "min_lr_ratio": 0.05}
