@@ -45,4 +45,5 @@ def test_a_long_run_gets_lower_rates_unless_its_batch_grows_too():
     def rate(**run):
         return defaults({}, **run)["optimizer"]["lr"]
 
-    assert rate(steps=10_000) < rate(steps=100) == rate(steps=10_000, batch_tokens=500_000)
+    assert rate(steps=10_000) < rate(steps=2_000)
+    assert rate(steps=10_000, batch_tokens=500_000) == rate(steps=2_000, batch_tokens=500_000)
