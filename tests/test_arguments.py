@@ -30,7 +30,7 @@ def wrong_value(flag):
         return "nonsense"
     if isinstance(flag.type, click.IntRange):
         return flag.type.min - 1
-    return "many" if flag.type in (click.BOOL, click.INT, click.FLOAT) else None
+    return "many" if flag.type.name in ("boolean", "integer", "float") else None
 
 
 def test_a_function_refuses_by_name_whatever_its_flag_refuses(tmp_path):
@@ -45,6 +45,7 @@ def test_a_function_refuses_by_name_whatever_its_flag_refuses(tmp_path):
                 if p.default is p.empty and p.kind != p.VAR_KEYWORD
             }
             needed |= {"runs": ["a", "b"]} if name == "compare" else {}
+            needed |= {"format": "pt"} if name == "export_shards" else {}
             for flag in cli.get_command(None, command).params:
                 if flag.name in parameters and (value := wrong_value(flag)) is not None:
                     tried += 1
