@@ -87,7 +87,8 @@ def by_transformers(project, names, **options):
     from lm_eval.tasks import TaskManager
 
     manager = TaskManager(include_path=str(project), include_defaults=False)
-    model = HFLM(str(project / "model"), device="cpu")
+    # Its cache misscores a request whose tokens another has too, with a shorter context.
+    model = HFLM(str(project / "model"), device="cpu", logits_cache=False)
     return lm_eval.simple_evaluate(
         model, tasks=names, task_manager=manager, bootstrap_iters=0, **options
     )
@@ -106,17 +107,19 @@ def test_three_ways_agree_on_every_example(project, shots):
     through = lmprep.evaluate(project / "run", harness=SCORED, include_path=project, **options)
     theirs = by_transformers(project, SCORED, num_fewshot=shots)
     for name in SCORED:
-        ours = direct[name], through["tasks"][name]
+        ours = [direct[name], through["tasks"][name]]
+        if name == "last_word" and shots:  # there the harness puts two spaces before a solution
+            del ours[0]
         for sample, *answers in zip(
             theirs["samples"][name], *(s.pop("answers") for s in ours), strict=True
         ):
             expected = [found[0] for found in sample["filtered_resps"]]
             for answer in answers:
-                assert answer["log_probabilities"] == pytest.approx(expected, abs=1e-3)
+                assert answer["log_probabilities"] == pytest.approx(expected, abs=1e-4)
                 assert answer["correct"] == sample["acc"]
         assert through["harness"][name]["acc"] == theirs["results"][name]["acc,none"]
         assert through["harness"][name]["acc_stderr"] == pytest.approx(direct[name]["stderr"])
-        if name != "last_word" or not shots:
+        if len(ours) == 2:
             assert ours[0] == pytest.approx(ours[1])
 
 
