@@ -14,10 +14,10 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 import xxhash
 
 from lmprep.prep.corpus import WORK_FOLDER, Part, read_part
-from lmprep.prep.curation.ngrams import SIGNATURE_LENGTH, minhashes, ngram_hashes
 from lmprep.prep.texts import each_text
 from lmprep.storage.files import hash_json, staged
 from lmprep.workers import Runner
@@ -69,21 +69,16 @@ def _by_key(table: np.ndarray) -> np.ndarray:
     return table.take(table[0].argsort(stable=True), axis=1)
 
 
-def _sign(folder: Path, part: Part) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """By document: its band keys, a byte of each signature value, and whether it has shingles."""
-    bands = np.empty((part.documents, BANDS), np.uint64)
-    signatures = np.empty((part.documents, SIGNATURE_LENGTH), np.uint8)
-    has_shingles = np.empty(part.documents, bool)
-    done = 0
-    for batch in read_part(folder, part, ["text"]):
-        hashes, starts = ngram_hashes(batch["text"], SHINGLE_WORDS, short_too=False)
-        values = minhashes(hashes, starts)
-        keys = np.tile(np.arange(1, BANDS + 1, dtype=np.uint64), (len(batch), 1))
-        for column in values.reshape(len(batch), BANDS, -1).transpose(2, 0, 1):
-            keys = ((keys ^ (keys >> np.uint64(29))) + column) * np.uint64(0xBF58476D1CE4E5B9)
-        rows = slice(done, done := done + len(batch))
-        bands[rows], signatures[rows], has_shingles[rows] = keys, values & 255, np.diff(starts) > 0
-    return bands, signatures, has_shingles
+def _sign(texts: pa.Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """By text: its band keys, a byte of each signature value, and whether it has shingles."""
+    from lmprep.prep.curation.ngrams import minhashes, ngram_hashes  # loads numba
+
+    hashes, starts = ngram_hashes(texts, SHINGLE_WORDS, short_too=False)
+    values = minhashes(hashes, starts)
+    keys = np.tile(np.arange(1, BANDS + 1, dtype=np.uint64), (len(texts), 1))
+    for column in values.reshape(len(texts), BANDS, -1).transpose(2, 0, 1):
+        keys = ((keys ^ (keys >> np.uint64(29))) + column) * np.uint64(0xBF58476D1CE4E5B9)
+    return keys, values.astype(np.uint8), np.diff(starts) > 0
 
 
 @dataclass(frozen=True)
@@ -96,10 +91,11 @@ class _KeyTask:
     def run(self) -> None:
         if self.keys.with_suffix(".bands" if self.near else ".exact").exists():
             return
-        digests = b"".join(
-            b"".join(map(xxhash.xxh3_128_digest, each_text(batch["text"])))
-            for batch in read_part(self.folder, self.part, ["text"])
-        )
+        digests, signed = bytearray(), []
+        for batch in read_part(self.folder, self.part, ["text"]):
+            digests += b"".join(map(xxhash.xxh3_128_digest, each_text(batch["text"])))
+            if self.near:
+                signed.append(_sign(batch["text"]))
         numbers = np.arange(self.part.documents, dtype=np.uint64)
         table = np.vstack([np.frombuffer(digests, np.uint64).reshape(-1, 2).T, numbers])
         # Settling a part's own repeats here keeps a much-copied text from flooding one range.
@@ -107,7 +103,7 @@ class _KeyTask:
         _save(self.keys.with_suffix(".repeats"), repeated)
         _save(self.keys.with_suffix(".exact"), _by_key(np.delete(table, repeated, axis=1)))
         if self.near:
-            bands, signatures, wanted = _sign(self.folder, self.part)
+            bands, signatures, wanted = map(np.concatenate, zip(*signed, strict=True))
             wanted[repeated] = False
             bands = np.vstack([bands[wanted].ravel(), numbers[wanted].repeat(BANDS)])
             _save(self.keys.with_suffix(".signatures"), signatures)

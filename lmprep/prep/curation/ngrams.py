@@ -45,10 +45,10 @@ def _mix(value: np.uint64) -> np.uint64:
 
 @compiled
 def _hash_words(text: np.ndarray, letters: np.ndarray, words: np.ndarray) -> int:
-    """Fill `words` from valid UTF-8, and say how many there are."""
+    """Fill `words` from valid UTF-8, and say how many there are. It needs one place to spare."""
     count, at, word = 0, 0, np.uint64(0)
     while at < len(text):
-        code = np.int64(text[at])
+        code = np.int64(text[unsigned(at)])
         at += 1
         if code >= 0x80:
             more = 1 + (code >= 0xE0) + (code >= 0xF0)
@@ -56,18 +56,19 @@ def _hash_words(text: np.ndarray, letters: np.ndarray, words: np.ndarray) -> int
             for _ in range(more):
                 code = code << 6 | np.int64(text[at]) & 0x3F
                 at += 1
-        letter = np.int64(letters[code]) if code < len(letters) else code | _ALONE
-        if word and (letter == 0 or letter >= _ALONE):
-            words[count], word = _mix(word), np.uint64(0)
-            count += 1
+        letter = np.int64(letters[unsigned(code)]) if code < len(letters) else code | _ALONE
+        # The CPU cannot guess where a word ends, so this stores every time and does not branch.
+        joins = (letter > 0) & (letter < _ALONE)
+        words[unsigned(count)] = word
+        count += (word != 0) > joins
+        word = (word + np.uint64(letter)) * (_GOLDEN * np.uint64(joins))
         if letter >= _ALONE:
-            words[count] = _mix(np.uint64(letter))
+            words[count] = letter
             count += 1
-        elif letter:
-            word = (word + np.uint64(letter)) * _GOLDEN
-    if word:
-        words[count] = _mix(word)
-        count += 1
+    words[count] = word
+    count += word != 0
+    for number in range(count):
+        words[number] = _mix(words[number])
     return count
 
 
@@ -87,7 +88,7 @@ def _hash_ngrams(
         for first in range(count - length + 1):
             total = np.uint64(0)
             for offset in range(length):
-                total = total * _GOLDEN + words[first + offset]
+                total = total * _GOLDEN + words[unsigned(first + offset)]
             words[first] = _mix(total)
         starts[document + 1] = starts[document] + max(count - length + 1, 0)
     return hashes[: starts[-1]], starts

@@ -194,7 +194,7 @@ class CorpusBuilder:
         new = [slot for slot in self._slots if slot.is_new and not slot.made.held_out]
         if not new:
             return
-        from lmprep.prep.curation.duplicates import find_duplicates  # loads numba
+        from lmprep.prep.curation.duplicates import find_duplicates  # loads polars
 
         work = self._out / WORK_FOLDER
         stored = [p for s in self._slots if s.made.held_out or not s.is_new for p in s.made.parts]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from lmprep.prep.corpus import CorpusManifest, CurateSettings, Curation, Group
 from lmprep.prep.curation.curator import CurateJob
+from lmprep.prep.curation.duplicates import find_duplicates
 from lmprep.prep.groups.changes import WAYS_OUT, OverwriteError
 from lmprep.prep.groups.curating import CurateTask, DropCopiesTask
 from lmprep.prep.groups.held_out import REASONS, separate_splits
@@ -77,8 +78,6 @@ def _reusable(tasks: list[CurateTask], old: list[Group]) -> _Made:
 def _drop_duplicates(tasks: list[CurateTask], kept: _Made, new: _Made, runner: Runner) -> _Made:
     if not (waiting := [task for task in tasks if task.key in new and task.waits_for_dedup]):
         return {}
-    from lmprep.prep.curation.duplicates import find_duplicates  # loads numba
-
     made, near = kept | new, tasks[0].job.settings.dedup == "near"
     final = [task for task in tasks if task.key in kept or not task.waits_for_dedup]
     stored = [part for task in final for group in made[task.key] for part in group.parts]
