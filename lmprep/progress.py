@@ -5,9 +5,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
-
 from lmprep.units import format_bytes, format_count, format_duration
 
 LOG_EVERY_SECONDS = 10.0
@@ -40,6 +37,9 @@ def _status(done: int, total: int | None, unit: str, seconds: float) -> str:
 @contextmanager
 def _display(label: str, total: int | None) -> Iterator[Callable[[int, str], None]]:
     if sys.stderr.isatty():
+        from rich.console import Console  # would double the time of `lmprep --help`
+        from rich.progress import BarColumn, Progress, TextColumn
+
         with Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(20),

@@ -13,32 +13,32 @@ from lmprep import __version__
 from lmprep.errors import LmprepError, suggest
 from lmprep.progress import printable
 
-# Command name -> its module in `commands/`, in the order of `--help`.
+# Each command's module in `commands/`, and its line in `lmprep --help`, which imports none of them.
 COMMANDS = {
-    "demo": "run",
-    "run": "run",
-    "ingest": "ingest",
-    "stats": "curate",
-    "curate": "curate",
-    "tokenize": "tokenize",
-    "shard": "shard",
-    "init": "plan",
-    "mix": "mix",
-    "plan": "plan",
-    "train": "train",
-    "ledger": "ledger",
-    "audit": "ledger",
-    "trace": "ledger",
-    "find": "find",
-    "eval": "model",
-    "compare": "compare",
-    "sample": "model",
-    "report": "report",
-    "cat": "folders",
-    "verify": "folders",
-    "import": "interchange",
-    "export": "interchange",
-    "schema": "plan",
+    "demo": ("run", "Train a small model, with nothing to download."),
+    "run": ("run", "All the stages in one go, from text to a model."),
+    "ingest": ("ingest", "Read files into a corpus."),
+    "stats": ("curate", "Show what a corpus's columns hold."),
+    "curate": ("curate", "Edit, score, filter and bucket a corpus."),
+    "tokenize": ("tokenize", "Train a tokenizer."),
+    "shard": ("shard", "Encode a corpus into token shards."),
+    "init": ("plan", "Write a first recipe."),
+    "mix": ("mix", "Search for a recipe's weights."),
+    "plan": ("plan", "Check a recipe, and show what it will draw."),
+    "train": ("train", "Train a model, or resume."),
+    "ledger": ("ledger", "Show what a run has seen."),
+    "audit": ("ledger", "Prove a run's ledger."),
+    "trace": ("ledger", "From a step to its documents, or back."),
+    "find": ("find", "Find a text, and the steps that trained on it."),
+    "eval": ("model", "Score a run on held-out text and tasks."),
+    "compare": ("compare", "Score runs side by side."),
+    "sample": ("model", "Write text with a run's model."),
+    "report": ("report", "Write an HTML page of losses, mixture and counts."),
+    "cat": ("folders", "Print documents as JSON Lines."),
+    "verify": ("folders", "Check a folder for damage."),
+    "import": ("interchange", "Use tokens that another tool wrote."),
+    "export": ("interchange", "Write tokens or a model for other tools."),
+    "schema": ("plan", "Print the JSON Schema of a recipe."),
 }
 
 
@@ -46,12 +46,16 @@ class Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, line) for name, (_, line) in COMMANDS.items()])
+
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             if ctx.resilient_parsing:
                 return None
             ctx.fail(f"unknown command {cmd_name!r}; {suggest(cmd_name, COMMANDS)}")
-        module = importlib.import_module(f"lmprep.tools.commands.{COMMANDS[cmd_name]}")
+        module = importlib.import_module(f"lmprep.tools.commands.{COMMANDS[cmd_name][0]}")
         command: click.Command = getattr(module, f"{cmd_name}_command")
         return command
 

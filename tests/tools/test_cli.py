@@ -34,6 +34,12 @@ def test_the_commands_before_training_start_without_torch(project, tmp_path):
         assert "click" in imported and "torch" not in imported, words
 
 
+def test_the_list_of_commands_is_whole_and_loads_none_of_them(command):
+    lines = command("--help").stdout.partition("Commands:\n")[2].splitlines()
+    assert [line.split()[0] for line in lines] == list(COMMANDS)  # so none is wrapped
+    assert not {"numpy", "pydantic"} & imported_by("--help")
+
+
 def test_a_misspelt_command_gets_a_suggestion(command):
     assert "did you mean 'ledger'" in command("leger", fails=True).stderr
 
