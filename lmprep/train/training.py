@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from pydantic import NonNegativeInt
 
-from lmprep.curriculum.accounting.run_folder import RunManifest, ShardPaths
+from lmprep.curriculum.accounting.run_folder import ShardPaths, StoredRun
 from lmprep.curriculum.accounting.run_recipe import shards_override
 from lmprep.curriculum.recipe.tables import (
     Overrides,
@@ -176,10 +176,9 @@ def _has_news(out: Path, start: StartingPoint) -> bool:
     """Whether there is anything to record, such as a changed key or shards that have moved."""
     if start.kind != "resume":
         return True
-    stored = RunManifest.read(out)
-    lost_recipe = any(file.fault(out) for file in stored.stored_files())
-    unsaid = {"took_weights": None}  # it never changes, and an older run has it in its events
-    return lost_recipe or stored.curriculum | unsaid != start.curriculum.to_stored(out) | unsaid
+    stored = StoredRun(out)
+    lost_recipe = any(file.fault(out) for file in stored.manifest.stored_files())
+    return lost_recipe or stored.curriculum.to_stored(out) != start.curriculum.to_stored(out)
 
 
 def _device_choice(recipe: RecipeLike, overrides: Overrides) -> Any:
