@@ -5,7 +5,7 @@ point modulo 2^64. So the digests of neighbouring stretches join into the digest
 workers hash in parallel, and it does not matter where shards end. This is a stored format.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from itertools import chain
 
 import numpy as np
@@ -38,11 +38,12 @@ def format_digest(digest: int) -> str:
     return f"{digest:016x}"
 
 
-def identity_of(segments: Iterable[SourceSegment]) -> str:
+def identity_of(segments: Sequence[SourceSegment]) -> str:
+    terms = [segment.documents or -(-segment.tokens // BLOCK_TOKENS) for segment in segments]
+    shifts = np.uint64(_POINT) ** np.array(terms, np.uint64)  # uint64 wraps at 2^64
     digest = tokens = documents = 0
-    for segment in segments:
-        terms = segment.documents or -(-segment.tokens // BLOCK_TOKENS)
-        digest = (digest * pow(_POINT, terms, _MODULUS) + int(segment.digest, 16)) % _MODULUS
+    for segment, shift in zip(segments, shifts.tolist(), strict=True):
+        digest = (digest * shift + int(segment.digest, 16)) % _MODULUS
         tokens += segment.tokens
         documents += segment.documents or 0
     return hash_json([tokens, documents, digest])

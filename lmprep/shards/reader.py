@@ -214,6 +214,7 @@ class Shards:
             (s.source, s.split): s for s in self.manifest.sequences
         }
         self.sources = sorted({source for source, _ in self._stored})
+        self.chat_sources = self.manifest.chat_sources
         self._readers = {f.path: TokenFileReader(self.folder, f) for f in self.manifest.files}
 
     def tokenizer(self) -> "Tokenizer":

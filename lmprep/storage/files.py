@@ -36,7 +36,7 @@ def hash_file(path: Path) -> str:
 
 def hash_json(value: Any) -> str:
     """The hash of plain data, whatever the order of its keys."""
-    text = json.dumps(value, sort_keys=True, separators=(",", ":"))
+    text = json.dumps(value, sort_keys=True, separators=(",", ":"), check_circular=False)
     return xxhash.xxh3_128_hexdigest(text.encode())
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Node:
     size: int
     source: int  # the earliest one below this node, which breaks ties
@@ -27,9 +27,12 @@ class Mixer:
 
     def __init__(self, quotas: Mapping[int, int]) -> None:
         heap = sorted(_Node(quota, source) for source, quota in quotas.items() if quota)
+        self._leaves = {leaf.source: leaf for leaf in heap}
+        self._parents: dict[_Node, _Node] = {}
         while len(heap) > 1:
             left, right = heapq.heappop(heap), heapq.heappop(heap)
             parent = _Node(left.size + right.size, min(left.source, right.source), (left, right))
+            self._parents[left] = self._parents[right] = parent
             heapq.heappush(heap, parent)
         self._root = heap[0]
 
@@ -57,9 +60,11 @@ class Mixer:
 
     def positions(self, source: int, numbers: ArrayLike) -> np.ndarray:
         """The inverse of `assign`: which of the segment's draws these draws of `source` are."""
-        found = _positions(self._root, source, np.asarray(numbers).astype(object))
-        assert found is not None, "the source has no quota"
-        return found.astype(np.int64)
+        node, places = self._leaves[source], np.asarray(numbers).astype(object)
+        while (parent := self._parents.get(node)) and parent.children:
+            is_left = node is parent.children[0]
+            node, places = parent, ((2 * places + 1) * parent.size - is_left) // (2 * node.size)
+        return places.astype(np.int64)
 
 
 def _counts(node: _Node, draws: int) -> Iterator[tuple[int, int]]:
@@ -80,14 +85,3 @@ def _split(left: int, node: int, first: int, count: int) -> tuple[int, np.ndarra
     ahead = np.arange(count + 1, dtype=np.int64 if fits else object)
     lefts = (ahead * (2 * left) + rest) // (2 * node)
     return gone_left, lefts[1:] != lefts[:-1]
-
-
-def _positions(node: _Node, source: int, numbers: np.ndarray) -> np.ndarray | None:
-    if node.children is None:
-        return numbers if node.source == source else None
-    left, right = node.children
-    if (below := _positions(left, source, numbers)) is not None:
-        return ((2 * below + 1) * node.size - 1) // (2 * left.size)
-    if (below := _positions(right, source, numbers)) is not None:
-        return (2 * below + 1) * node.size // (2 * right.size)
-    return None

@@ -51,7 +51,7 @@ def open_folders(paths: list[Path]) -> tuple[list[Shards], list[str]]:
 
 
 def is_masked(shards: Shards, name: str, data: DataSettings) -> bool:
-    return name in shards.manifest.chat_sources and data.train_on(name) != "all"
+    return name in shards.chat_sources and data.train_on(name) != "all"
 
 
 def pin_source(shards: Shards, name: str, data: DataSettings, since_step: int) -> Pin:

@@ -190,6 +190,8 @@ class Plan(Record):
         """Each weighted source's draws that `segment` has begun by the end of `step`."""
         steps = max(min(step, segment.last_step) - segment.first_step + 1, 0)
         draws = min(-(-steps // self.run_length) * segment.batch_size, segment.draws)
+        if draws == segment.draws:
+            return dict(segment.quotas)
         counts = self.mixer(segment).counts(draws)
         return {name: counts.get(self.source_numbers[name], 0) for name in segment.quotas}
 

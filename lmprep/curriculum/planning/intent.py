@@ -47,7 +47,7 @@ def mask_faults(recipe: Recipe, plan: Plan, homes: Mapping[str, Shards]) -> list
     faults = []
     for name in sorted(plan.weighted):
         key, shards = key_text("data", "sources", name, "train_on"), homes[name]
-        if recipe.data.train_on(name) == "assistant" and name not in shards.manifest.chat_sources:
+        if recipe.data.train_on(name) == "assistant" and name not in shards.chat_sources:
             faults.append(
                 f"{key}: the source holds no conversations; remove this, or ingest it with --chat"
             )

@@ -144,10 +144,11 @@ def prepare_table(
     if work.faults:
         raise RecipeError(path, work.faults)
     assert recipe and planned
+    places = {shards: shards.folder.resolve() for shards in set(work.homes.values())}
     curriculum = Curriculum(
         recipe,
         planned,
-        homes={name: work.homes[name].folder.resolve() for name in planned.sources},
+        homes={name: places[work.homes[name]] for name in planned.sources},
         recipe_folder=recipe_folder,
         file_keys=file_keys,
         opened=list(dict.fromkeys(work.homes.values())),

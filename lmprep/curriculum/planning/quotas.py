@@ -20,7 +20,8 @@ def fill(
         left, weight_left = left - limits[name], weight_left - weights[name]
     if not weight_left:
         return None
-    return {name: shares.get(name, weight * left / weight_left) for name, weight in weights.items()}
+    theta = left / weight_left
+    return {name: shares[name] if name in shares else theta * weights[name] for name in weights}
 
 
 def apportion(shares: Mapping[str, Fraction], room: Mapping[str, int]) -> dict[str, int]:

@@ -1,6 +1,7 @@
 """The recipe: its data and phase tables, and the whole that a run stores once resolved."""
 
 from fractions import Fraction
+from functools import lru_cache
 from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, SerializeAsAny, field_validator
@@ -25,6 +26,7 @@ Crop = Literal["start", "end", "random"]
 Seed = Annotated[int, Field(ge=0, lt=2**63, strict=True)]
 
 
+@lru_cache(maxsize=4096)
 def exact(number: float) -> Fraction:
     """The decimal that the user wrote: 0.1 is one tenth, not the float nearest to it."""
     return Fraction(repr(number))

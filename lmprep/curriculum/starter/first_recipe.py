@@ -78,7 +78,7 @@ def init_recipe(
     chosen = PRESETS[preset] if preset else _by_size(folders, max_tokens)
     if pretrained and published:
         chosen = _around(published, name_in_recipe(pretrained, path), chosen)
-    if not preset and any(each.manifest.chat_sources for each in folders):
+    if not preset and any(each.chat_sources for each in folders):
         chosen = _for_conversations(chosen, folders, published.context if published else None)
     if chosen.takes_samples and all(_holds_samples(each, chosen.seq_len) for each in folders):
         chosen = replace(chosen, packing="documents")
@@ -196,7 +196,7 @@ def _around(model: HfSettings, name: str, by_size: Preset) -> Preset:
 
 def _for_conversations(preset: Preset, folders: list[Shards], context: int | None) -> Preset:
     """Rows that hold 99% of the conversations whole, so that a reply is learnt after its prompt."""
-    chats = [shards.sequence(name) for shards in folders for name in shards.manifest.chat_sources]
+    chats = [shards.sequence(name) for shards in folders for name in shards.chat_sources]
     lengths = np.concatenate([[1], *(np.diff(each.document_bounds()) for each in chats)])
     enough = 2 ** math.ceil(math.log2(np.quantile(lengths, 0.99, method="higher")))
     shortest = min(enough, context or enough, _LONGEST_CHAT_ROW)

@@ -220,7 +220,7 @@ def export_shards(
     if seq_len is not None and (format != "pt" or seq_len < 1):
         raise LmprepError("--seq-len is only for --format pt, and must be at least 1")
     opened = Shards(shards)
-    if chats := opened.manifest.chat_sources:
+    if chats := opened.chat_sources:
         raise LmprepError(
             f"{chats[0]!r} in {shards} holds conversations, and {format} files would lose their "
             "masks, so that prompts would be trained on too. Read the shards with "
