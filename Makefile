@@ -2,7 +2,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PINS := requirements/pins.txt
-INSTALL := $(BIN)/pip install --quiet --constraint $(PINS)
+# Python compiles the few files that are imported, once. pip would take minutes to compile all.
+INSTALL := $(BIN)/pip install --quiet --no-compile --constraint $(PINS)
+unexport PYTHONDONTWRITEBYTECODE
 EXTRAS := 8bit,fasttext,hf,http,ray,s3,tensorboard,trackio,wandb
 DEVICE ?= cuda
 DATA ?= bench-data/raw
@@ -12,7 +14,7 @@ BENCHMARKS ?= shard published ingest curate scaling batches bestfit find plan ch
 ENCODER_TESTS := test_compiled.py test_json_pieces.py test_patterns.py test_loading.py \
 	test_machine.py::test_bounds_checks_stop_the_encoder_at_the_end_of_a_buffer
 
-.PHONY: demo quick test test-lowest lint bench gpu-check
+.PHONY: demo quick test test-variants test-lowest lint bench gpu-check
 
 demo: .venv/.base
 	$(BIN)/lmprep demo
@@ -23,8 +25,11 @@ quick: .venv/.test
 	$(BIN)/ruff format --check
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m "not slow"
 
-test: lint
+test: .venv/.test
+	$(MAKE) --jobs 2 lint test-variants
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
+
+test-variants: .venv/.test
 	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=.venv/bounds-checked PYTHONPATH=.venv/tokenizers1 \
 		$(BIN)/pytest --quiet $(addprefix tests/tokenize/,$(ENCODER_TESTS))
 	PYTHONPATH=.venv/harness $(BIN)/pytest --quiet tests/judge/test_harness.py
@@ -56,7 +61,7 @@ gpu-check: .venv/.test
 .venv/.test: .venv/.base requirements/test.txt requirements/harness.txt
 	$(INSTALL) --editable ".[$(EXTRAS)]" -r requirements/test.txt
 	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/tokenizers1 tokenizers==1.0.0
-	$(INSTALL) --upgrade --no-deps --no-compile --target .venv/harness -r requirements/harness.txt
+	$(INSTALL) --upgrade --no-deps --target .venv/harness -r requirements/harness.txt
 	touch $@
 
 # Each lower bound becomes an exact version, so bounds that contradict each other fail here.
