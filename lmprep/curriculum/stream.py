@@ -164,23 +164,20 @@ class BatchStream(IterableDataset[Batch]):
     ) -> Iterator[Batch]:
         plan = self.curriculum.plan
         sizes, first_samples = step_rows(plan, steps)
-        stop = 0
+        resets, stop = (rows.step - 1) % plan.run_length == 0, 0
         for step, size, sample in zip(steps, sizes.tolist(), first_samples.tolist(), strict=True):
             first_row = self.rank * size // self.world_size
             start, stop = stop, stop + (self.rank + 1) * size // self.world_size - first_row
-            input_ids, target_ids = _tensors(tokens, slice(start, stop), pinned)
-            source_ids = torch.from_numpy(rows.source[start:stop].copy())
-            resets = torch.from_numpy(np.full(stop - start, (step - 1) % plan.run_length == 0))
+            own = slice(start, stop)
             yield Batch(
-                input_ids,
-                target_ids,
-                source_ids,
-                resets,
+                *_tensors(tokens, own, pinned),
+                torch.from_numpy(rows.source[own].copy()),
+                torch.from_numpy(resets[own].copy()),
                 step,
                 first_row,
                 sample + first_row,
-                _positions(tokens, slice(start, stop)),
-                *tokens.left_out_totals(slice(start, stop)),
+                _positions(tokens, own),
+                *tokens.left_out_totals(own),
             )
 
 

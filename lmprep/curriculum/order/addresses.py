@@ -17,7 +17,7 @@ from lmprep.curriculum.order.plan import Plan, PlanSegment
 from lmprep.shards.stretches import Stretches
 
 # The order has a fixed cost for each call, so it is computed for many steps at once.
-_TOKENS_AT_ONCE = 1 << 20
+_TOKENS_AT_ONCE = 1 << 21
 _DRAWS_AT_ONCE = 1 << 16
 
 
@@ -96,8 +96,8 @@ def _draw(plan: Plan, segment: PlanSegment, places: np.ndarray) -> tuple[np.ndar
 
 def by_source(sources: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     """Each source number among these, with the places where it stands."""
-    for number in np.flatnonzero(np.bincount(sources)).tolist():
-        yield number, np.flatnonzero(sources == number)
+    for number in np.bincount(sources).nonzero()[0].tolist():
+        yield number, (sources == number).nonzero()[0]
 
 
 def spans_that_drew(

@@ -72,11 +72,11 @@ def read_rows(curriculum: Curriculum, rows: Addresses) -> RowTokens:
 
 
 def _masked(curriculum: Curriculum, rows: Addresses) -> np.ndarray | None:
-    plan, masked = curriculum.plan, None
-    for number, here in by_source(rows.source[rows.spans.row]):
-        if plan.pins[number].masks:
+    plan, masked, sources = curriculum.plan, None, rows.source[rows.spans.row]
+    for number, pin in enumerate(plan.pins):
+        if pin.masks and len(here := np.flatnonzero(sources == number)):
             masked = np.zeros((len(rows.row), plan.seq_len), bool) if masked is None else masked
-            masks = curriculum.sequence(plan.sources[number]).masks
+            masks = curriculum.sequence(pin.name).masks
             masked[masked_slots(masks, rows.spans.chosen(here))] = True
     return masked
 

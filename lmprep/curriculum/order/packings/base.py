@@ -26,13 +26,13 @@ class RowSpans(NamedTuple):
 
     @classmethod
     def one_each(cls, starts: np.ndarray, lengths: np.ndarray | int) -> "RowSpans":
-        zeros = np.zeros_like(starts)
+        zeros = np.zeros(len(starts), np.int64)
         return cls(np.arange(len(starts)), zeros, starts, zeros + lengths)
 
     @classmethod
     def joined(cls, parts: Iterable[tuple[np.ndarray, "RowSpans"]]) -> "RowSpans":
         """Each part comes with the places that its rows have in the whole."""
-        stacked = [np.stack([places[spans.row], *spans[1:]]) for places, spans in parts]
+        stacked = [np.array([places[spans.row], *spans[1:]]) for places, spans in parts]
         fields = np.concatenate([np.zeros((len(cls._fields), 0), np.int64), *stacked], axis=1)
         return cls(*fields[:, fields[0].argsort(kind="stable")])
 
