@@ -61,12 +61,18 @@ def write_blocks(folder: Path, path: str, blocks: Iterable[bytes | memoryview]) 
     return FileRecord(path=path, size=size, hash=digest.hexdigest())
 
 
-def name_by_contents(aside: Path, folder: Path, stem: str, suffix: str) -> FileRecord:
-    """Move a finished file into `folder`, unless it is there. The caller flushes its new name."""
+def name_by_contents(
+    aside: Path, folder: Path, stem: str, suffix: str, *, temporary: bool = False
+) -> FileRecord:
+    """Move a finished file into `folder`, unless it is there. The caller flushes its new name.
+
+    A `temporary` one need not outlast a power cut: a rerun checks its hash, and makes it again.
+    """
     digest = hash_file(aside)
     file = FileRecord(path=f"{stem}-{digest[:16]}{suffix}", size=aside.stat().st_size, hash=digest)
     if file.fault(folder):
-        flush(aside)
+        if not temporary:
+            flush(aside)
         aside.replace(folder / file.path)
     return file
 

@@ -30,6 +30,18 @@ def test_exact_keeps_the_first_copy_across_files_and_sources(tmp_path, small_gro
     assert contents(tmp_path / "one") == contents(tmp_path / "two")
 
 
+def test_temporary_parts_that_a_power_cut_left_blank_are_made_again(tmp_path, monkeypatch):
+    path = write(tmp_path / "a.jsonl", jsonl(prose(0, 50) * 2))
+    with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):
+        patched.setattr("lmprep.prep.curation.duplicates.find_duplicates", lambda *_, **__: 1 / 0)
+        ingest([path], tmp_path / "out", dedup="exact")
+    [part] = (tmp_path / "out").glob(".lmprep-ingest/train/*/*.parquet")
+    part.write_bytes(bytes(part.stat().st_size))
+    for out in "out", "fresh":
+        ingest([path], tmp_path / out, dedup="exact")
+    assert contents(tmp_path / "out") == contents(tmp_path / "fresh")
+
+
 def test_a_dropped_copy_is_not_counted_as_repaired(tmp_path):
     _, counts = read(tmp_path, "a.jsonl", jsonl(["a\ud83d", "a\ud83d", "b"]), dedup="exact")
     assert counts == {"read": 3, "kept": 2, "repaired": 1, "dropped": {"duplicate": 1}}

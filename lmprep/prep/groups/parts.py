@@ -115,7 +115,9 @@ class SplitWriter(ExitStack):
         self._sink.close()
         where = self._destination
         stem = f"{self._folder}/{where.number:05}-{len(self.parts):03}"
-        file = name_by_contents(self._aside, where.folder, stem, ".parquet")
+        file = name_by_contents(
+            self._aside, where.folder, stem, ".parquet", temporary=where.temporary
+        )
         self.close()
         self.parts.append(
             Part(
