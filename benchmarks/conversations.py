@@ -52,12 +52,13 @@ def plain_mask(tokenizer: Any, messages: list[Message]) -> list[bool]:
     return [not inside.isdisjoint(range(*offset)) for offset in offsets]
 
 
-def compare(shards: Path, chats: list[list[Message]], tokenizer: Any) -> None:
-    sequence = Shards(shards).sequence("chats")
-    trained, start = sequence.masks.is_trained(np.arange(sequence.tokens)), 0
+def compare(shards: Path, source: str, chats: list[list[Message]], tokenizer: Any) -> None:
+    sequence = Shards(shards).sequence(source)
+    trained, start = sequence.masks.hold(np.arange(sequence.tokens)), 0
     special = [token.content for token in tokenizer.added_tokens_decoder.values()]
+    documents = lmprep.documents(shards, source=source, split="train")
     spelling = other_ids = other_masks = 0
-    for document, messages in zip(lmprep.documents(shards), chats, strict=True):
+    for document, messages in zip(documents, chats, strict=True):
         ids = list(document["ids"])
         mask, start = trained[start : start + len(ids)].tolist(), start + len(ids)
         if any(token in turn["content"] for turn in messages for token in special):
@@ -82,7 +83,7 @@ def main() -> None:
         file.write_text("".join(json.dumps({"messages": each}) + "\n" for each in chats))
         lmprep.ingest({"chats": file}, corpus, chat="messages", val_fraction=0)
         lmprep.shard(corpus, shards, tokenizer=args.tokenizer, allow_lossy=True)
-        compare(shards, chats, their_tokenizer(args.tokenizer))
+        compare(shards, "chats", chats, their_tokenizer(args.tokenizer))
 
 
 if __name__ == "__main__":

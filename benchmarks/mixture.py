@@ -5,6 +5,8 @@ three new seeds, and `compare` scores all nine runs. Everything is kept in WORK/
 benchmark can be stopped and continued.
 """
 
+import contextlib
+import io
 import json
 import statistics
 
@@ -64,4 +66,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with contextlib.redirect_stderr(io.StringIO()):  # the logs of 33 runs would bury the figures
+        main()
