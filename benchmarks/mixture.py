@@ -5,6 +5,7 @@ three new seeds, and `compare` scores all nine runs. Everything is kept in WORK/
 benchmark can be stopped and continued.
 """
 
+import argparse
 import contextlib
 import io
 import json
@@ -35,10 +36,7 @@ windows = 64
 SEEDS = (11, 12, 13)
 
 
-def main() -> None:
-    parser = argument_parser(__doc__)
-    parser.add_argument("--proxy-tokens", type=int, default=102_400)
-    args = parser.parse_args()
+def search_and_compare(args: argparse.Namespace) -> None:
     shards, work = prepared_shards(args, 2048), args.work / "mixture"
     work.mkdir(exist_ok=True)
     recipe = work / "recipe.toml"
@@ -65,6 +63,13 @@ def main() -> None:
         report(f"gain over {name}", gain, "bits per byte", at_least=0)
 
 
-if __name__ == "__main__":
+def main() -> None:
+    parser = argument_parser(__doc__)
+    parser.add_argument("--proxy-tokens", type=int, default=102_400)
+    args = parser.parse_args()
     with contextlib.redirect_stderr(io.StringIO()):  # the logs of 33 runs would bury the figures
-        main()
+        search_and_compare(args)
+
+
+if __name__ == "__main__":
+    main()
